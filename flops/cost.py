@@ -1,0 +1,47 @@
+"""FLOPs or parameters as an exact polynomial in the widths of the groups."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import product
+from math import prod
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+CONSTANT = -1
+
+Extent = Mapping[int, int]
+"""The size of one dimension: {group index or CONSTANT: positions per unit of that group}."""
+
+
+class Cost:
+    """A sum of terms, each the product of its extents divided by its divisor.
+
+    Group i changes in whole `units[i]` channels, which keeps all coefficients integers.
+    """
+
+    def __init__(self, terms: Iterable[tuple[Sequence[Extent], int]], units: Sequence[int]) -> None:
+        monomials: Counter[tuple[int, ...]] = Counter()
+        for extents, divisor in terms:
+            for factors in product(*(extent.items() for extent in extents)):
+                groups = tuple(sorted(group for group, _ in factors if group != CONSTANT))
+                monomials[groups] += prod(count for _, count in factors) // divisor
+        degree = max([1, *map(len, monomials)])
+        padded = [groups + (CONSTANT,) * (degree - len(groups)) for groups in monomials]
+        self._factors = np.array(padded, dtype=np.int64).reshape(-1, degree).T.copy()
+        self._coefficients = np.array(list(monomials.values()), dtype=np.int64)
+        self._units = np.array(units, dtype=np.int64)
+
+    def __call__(self, widths: ArrayLike) -> int:
+        # The trailing 1 is what the index CONSTANT reads.
+        counts = np.ones(len(self._units) + 1, dtype=np.int64)
+        counts[:-1] = np.asarray(widths, dtype=np.int64) // self._units
+        return int(counts[self._factors].prod(axis=0) @ self._coefficients)
+
+    def sensitivities(self, widths: ArrayLike) -> list[float]:
+        """What one channel of each group costs at `widths`, where it is made and where read."""
+        total = self(widths)
+        narrower = np.asarray(widths) - np.diag(self._units)
+        return [
+            (total - self(row)) / int(unit) for row, unit in zip(narrower, self._units, strict=True)
+        ]
