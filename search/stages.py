@@ -1,0 +1,31 @@
+"""The schedule along which the budget and the bin size shrink."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Stage:
+    number: int
+    budget: int
+    bin_size: float
+
+
+def stage_schedule(
+    start: int,
+    budget: int,
+    count: int,
+    first_bin_size: float,
+    last_bin_size: float,
+    bin_schedule: Literal["linear", "geometric"] = "linear",
+) -> list[Stage]:
+    """Stages 1..count, from the cost `start` down to `budget`. One stage has the last bin size."""
+    stages = []
+    for number in range(1, count + 1):
+        progress = (number - 1) / (count - 1) if count > 1 else 1.0
+        if bin_schedule == "linear":
+            bin_size = first_bin_size + (last_bin_size - first_bin_size) * progress
+        else:
+            bin_size = first_bin_size * (last_bin_size / first_bin_size) ** progress
+        stages.append(Stage(number, start - (start - budget) * number // count, bin_size))
+    return stages

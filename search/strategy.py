@@ -1,0 +1,71 @@
+"""The one interface of all strategies, the loop that drives them, and the random baseline."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from search.space import Candidate, Genes, Space
+
+_DRAWS_PER_CANDIDATE = 20
+
+
+class Strategy(Protocol):
+    """A pure function of its seed and of the scores told, so that a search resumes by replay."""
+
+    def ask(self) -> list[Candidate]:
+        """The next batch, none of them asked before. Empty when the space is used up."""
+
+    def tell(self, scores: Sequence[float]) -> None:
+        """The scores of the last batch, in its order. Higher is better."""
+
+
+def run_search(
+    strategy: Strategy, score: Callable[[list[Candidate]], Sequence[float]], batches: int
+) -> dict[Candidate, float]:
+    scores: dict[Candidate, float] = {}
+    for _ in range(batches):
+        candidates = strategy.ask()
+        if not candidates:
+            break
+        batch_scores = score(candidates)
+        strategy.tell(batch_scores)
+        scores.update(zip(candidates, batch_scores, strict=True))
+    return scores
+
+
+class Novelty:
+    """Lets through admissible points that are new to the whole search, not only to one batch."""
+
+    def __init__(self, space: Space, rng: np.random.Generator) -> None:
+        self._space, self._rng = space, rng
+        self._seen: set[Candidate] = set()
+
+    def batch(self, size: int, proposals: Sequence[Genes]) -> list[Genes]:
+        """Up to `size` points: the repaired proposals, then random ones."""
+        batch: list[Genes] = []
+        for attempt in range(len(proposals) + _DRAWS_PER_CANDIDATE * size):
+            point = proposals[attempt] if attempt < len(proposals) else self._space.draw(self._rng)
+            genes = self._space.repair(point, self._rng)
+            candidate = self._space.candidate(genes)
+            if candidate not in self._seen and self._space.admits(genes):
+                self._seen.add(candidate)
+                batch.append(genes)
+                if len(batch) == size:
+                    break
+        return batch
+
+
+class RandomSearch:
+    def __init__(
+        self, space: Space, population: int, seed: int, starts: Sequence[Genes] = ()
+    ) -> None:
+        self._space, self._population, self._starts = space, population, starts
+        self._novelty = Novelty(space, np.random.default_rng(seed))
+
+    def ask(self) -> list[Candidate]:
+        batch, self._starts = self._novelty.batch(self._population, self._starts), ()
+        return [self._space.candidate(genes) for genes in batch]
+
+    def tell(self, scores: Sequence[float]) -> None:
+        """Random search learns nothing."""
