@@ -1,0 +1,59 @@
+"""What the rules learn: which single channels are tied together, and which cannot change."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from supernet.recording import Call, Ids
+
+FIXED = 0
+"""The id of a position that no cut removes, such as the padding in a channel dimension."""
+
+Size = int | Ids
+"""A dimension: its channel ids where it is followed, else only its length."""
+
+
+@dataclass(frozen=True)
+class Producer:
+    """A layer whose output channels are its own."""
+
+    layer: str
+    size: Size
+    call: Call
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """A module's attribute, such as `out_channels`, that holds a dimension's length."""
+
+    module: str
+    name: str
+    index: int | None
+    """The position, where the attribute is a shape."""
+
+
+@dataclass
+class ChannelGraph:
+    id_count: int = FIXED + 1
+    ties: list[tuple[Ids, Ids]] = field(default_factory=list)
+    frozen: list[tuple[Ids, str]] = field(default_factory=list)
+    mixed: list[Ids] = field(default_factory=list)
+    """Channels that are normalised or reduced together, so dropping one is not zeroing it."""
+    producers: list[Producer] = field(default_factory=list)
+    attributes: dict[Attribute, Ids] = field(default_factory=dict)
+    products: dict[Call, list[Size]] = field(default_factory=dict)
+    """The sizes whose product is a call's multiply-adds."""
+
+    def new_ids(self, count: int) -> Ids:
+        self.id_count += count
+        return np.arange(self.id_count - count, self.id_count)
+
+    def components(self) -> Ids:
+        """For each id, a label that it shares with all ids that it is tied to."""
+        none = np.zeros(0, dtype=np.int64)
+        left = np.concatenate([none, *(ids for ids, _ in self.ties)])
+        right = np.concatenate([none, *(ids for _, ids in self.ties)])
+        edges = coo_array((np.ones(len(left), bool), (left, right)), shape=(self.id_count,) * 2)
+        return connected_components(edges, directed=False)[1].astype(np.int64)

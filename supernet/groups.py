@@ -1,0 +1,57 @@
+"""A searchable width group, and the widths that it may take."""
+
+from dataclasses import dataclass, field
+
+from flops.bins import aligned_step
+from supernet.grouping import Coupling
+
+
+@dataclass(frozen=True)
+class Group:
+    """Channels that change together. All numbers count output channels of the first layer."""
+
+    name: str
+    layers: tuple[str, ...]
+    width: int
+    """In the user's model."""
+    max_width: int
+    step: int
+    bin: int
+    sensitivity: float = 0.0
+    """The FLOPs that one channel costs in the full supernet."""
+    unit: int = field(default=1, repr=False)
+    mixed: bool = field(default=False, repr=False)
+
+    @classmethod
+    def of(cls, coupling: Coupling, align: int, widen: float) -> "Group":
+        width = len(coupling.atoms) * coupling.unit
+        step = aligned_step(width, coupling.unit, align)
+        max_width = max(width, round(width * widen / step) * step) if widen > 1 else width
+        return cls(
+            coupling.name,
+            coupling.layers,
+            width,
+            max_width,
+            step,
+            step,
+            unit=coupling.unit,
+            mixed=coupling.mixed,
+        )
+
+    def allows(self, width: int) -> bool:
+        return 0 < width <= self.max_width and (width % self.step == 0 or width == self.width)
+
+    def legal_widths(self, min_ratio: float = 0.0) -> list[int]:
+        """Ascending: the multiples of the step and the model's own width, from `min_ratio` up."""
+        widths = {*range(self.step, self.max_width + 1, self.step), min(self.width, self.max_width)}
+        least = min(min_ratio * self.width, self.max_width)
+        return sorted(width for width in widths if width >= least)
+
+    def binned_widths(self, min_ratio: float = 0.0) -> list[int]:
+        """Whole numbers of bins. Both ends and the model's own width stay reachable."""
+        legal = self.legal_widths(min_ratio)
+        landmarks = (legal[0], legal[-1], self.width)
+        return [width for width in legal if width % self.bin == 0 or width in landmarks]
+
+    def nearest(self, width: float) -> int:
+        return min(self.legal_widths(), key=lambda legal: (abs(legal - width), -legal))

@@ -1,0 +1,154 @@
+"""Where each group's channels lie in a model, and the models that result from cutting them.
+
+An *atom* is a set of positions, across all tensors, that can only be kept or dropped together.
+Atoms are numbered from 1; number 0 stands for all positions that always stay.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from supernet.graph import FIXED, Attribute
+from supernet.recording import Ids, named_tensors
+
+Selection = slice | torch.Tensor
+"""The positions kept along one axis. A slice makes a view, which costs no copy."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    orders: tuple[Ids, ...]
+    """For each group, its atoms: those that a narrow width takes come first."""
+    axes: tuple[Ids, ...]
+    """The distinct kinds of dimension, as the atom of each position."""
+    tensors: Mapping[str, tuple[tuple[int, int], ...]]
+    """For each parameter and buffer that can change: (dimension, index into `axes`)."""
+    attributes: Mapping[Attribute, int]
+
+    def kept(self, atoms: Sequence[Ids]) -> np.ndarray:
+        """A mask over atom numbers."""
+        mask = np.zeros(1 + max((order.max() for order in self.orders), default=FIXED), bool)
+        mask[np.concatenate([[FIXED], *atoms])] = True
+        return mask
+
+    def positions(self, atoms: Sequence[Ids]) -> list[Ids]:
+        """For each axis, the positions that remain when each group keeps `atoms`."""
+        kept = self.kept(atoms)
+        return [np.flatnonzero(kept[axis]) for axis in self.axes]
+
+    def narrowed(self, atoms: Sequence[Ids]) -> "Layout":
+        """The layout of `resized(model, positions(atoms))`, whose groups are ordered as `atoms`."""
+        axes = [axis[kept] for axis, kept in zip(self.axes, self.positions(atoms), strict=True)]
+        return replace(self, orders=tuple(atoms), axes=tuple(axes))
+
+    def resized(self, model: nn.Module, positions: Sequence[Ids]) -> nn.Module:
+        """An independent copy of `model` with only `positions` along each axis."""
+        tensors, selections = named_tensors(model), _selections(positions, device_of(model))
+        replacements = {}
+        for name, dims in self.tensors.items():
+            tensor = tensors[name]
+            cut = _select(tensor.detach(), dims, selections)
+            cut = cut.clone(memory_format=torch.contiguous_format)
+            is_parameter = isinstance(tensor, nn.Parameter)
+            replacements[id(tensor)] = (
+                nn.Parameter(cut, tensor.requires_grad) if is_parameter else cut
+            )
+        resized = copy.deepcopy(model, replacements)
+        for attribute, axis in self.attributes.items():
+            module = resized.get_submodule(attribute.module)
+            setattr(module, attribute.name, _with_size(module, attribute, len(positions[axis])))
+        return resized
+
+
+class Slicer:
+    """Makes one model act as any of its sub-networks, with gradients flowing to its weights."""
+
+    def __init__(self, layout: Layout, model: nn.Module) -> None:
+        self._model = model
+        modules = dict(model.named_modules())
+        self._attributes = [
+            (modules[attribute.module], attribute, axis)
+            for attribute, axis in layout.attributes.items()
+        ]
+        self._tensors = []
+        for name in named_tensors(model):
+            owner, _, key = name.rpartition(".")
+            if owner in modules:
+                module, dims = modules[owner], layout.tensors.get(name, ())
+                is_statistic = key in module._buffers and hasattr(module, "running_mean")
+                if dims or is_statistic:
+                    self._tensors.append((module, key, dims, is_statistic))
+
+    @contextmanager
+    def sliced(self, positions: Sequence[Ids], keep_statistics: bool = False) -> Iterator[None]:
+        """Norm layers work on copies of their statistics, unless `keep_statistics`."""
+        selections = _selections(positions, device_of(self._model))
+        originals: list[tuple[Any, str, Any]] = []
+
+        def swap(store: Any, key: str, value: Any) -> None:
+            originals.append((store, key, store[key]))
+            store[key] = value
+
+        statistics = []
+        try:
+            for module, key, dims, is_statistic in self._tensors:
+                store: Any = module._buffers if key in module._buffers else module._parameters
+                cut = _select(store[key], dims, selections)
+                if is_statistic:
+                    cut = cut.clone()
+                    statistics.append((store[key], selections[dims[0][1]] if dims else ..., cut))
+                swap(store, key, cut)
+            for module, attribute, axis in self._attributes:
+                value = _with_size(module, attribute, len(positions[axis]))
+                swap(vars(module), attribute.name, value)
+            yield
+        finally:
+            for store, key, value in reversed(originals):
+                store[key] = value
+        if keep_statistics:
+            for full, selection, cut in statistics:
+                full[selection] = cut
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters(), torch.empty(0)).device
+
+
+def _with_size(module: nn.Module, attribute: Attribute, size: int) -> Any:
+    if attribute.index is None:
+        return size
+    shape = list(getattr(module, attribute.name))
+    shape[attribute.index] = size
+    return tuple(shape)
+
+
+def _selections(positions: Sequence[Ids], device: torch.device) -> list[Selection]:
+    return [
+        slice(int(kept[0]), int(kept[-1]) + 1)
+        if len(kept) and (np.diff(kept) == 1).all()
+        else torch.from_numpy(kept).to(device, non_blocking=True)
+        for kept in positions
+    ]
+
+
+def _select(
+    tensor: torch.Tensor, dims: Sequence[tuple[int, int]], selections: Sequence[Selection]
+) -> torch.Tensor:
+    for dim, axis in dims:
+        selection = selections[axis]
+        if isinstance(selection, slice):
+            if selection.stop - selection.start != tensor.shape[dim]:
+                tensor = tensor.narrow(dim, selection.start, selection.stop - selection.start)
+        elif tensor.ndim == 4 and tensor.stride(1) == 1:
+            # Gathering in memory order keeps a channels-last weight channels-last.
+            gathered = tensor.permute(0, 2, 3, 1).index_select((0, 3, 1, 2)[dim], selection)
+            tensor = gathered.permute(0, 3, 1, 2)
+        else:
+            tensor = tensor.index_select(dim, selection)
+    return tensor

@@ -1,0 +1,221 @@
+"""Record the torch calls of one real forward pass, with shapes in place of tensors."""
+
+import random
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+Ids = NDArray[np.int64]
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor of the forward pass. Rules fill in a channel id for each position they follow."""
+
+    shape: tuple[int, ...]
+    from_input: bool = False
+    name: str | None = None
+    """Set for parameters and buffers."""
+    channels: dict[int, Ids] = field(default_factory=dict)
+    origin: str = "a tensor of fixed size"
+    """What to blame where another tensor must match a dimension that is not followed."""
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+@dataclass(eq=False)
+class Call:
+    target: Any
+    """The name of one of torch's own functions; else the function or the module class."""
+    module: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: list[Value]
+    outputs: list[Value]
+
+    def __str__(self) -> str:
+        name = getattr(self.target, "__name__", self.target)
+        return f"`{name}` in {self.module or 'the top-level forward'}"
+
+
+@dataclass
+class Trace:
+    calls: list[Call] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    error: Exception | None = None
+
+
+@dataclass(frozen=True)
+class Inputs:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def of(cls, inputs: Any) -> "Inputs":
+        """A tuple or list is several arguments, and a mapping is keyword arguments."""
+        if isinstance(inputs, Mapping):
+            return cls((), dict(inputs))
+        return cls(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {})
+
+    def map(self, change: Callable[[torch.Tensor], Any]) -> "Inputs":
+        return Inputs(map_tensors(change, self.args), map_tensors(change, self.kwargs))
+
+    def tensors(self) -> list[torch.Tensor]:
+        return tensors_in([self.args, self.kwargs])
+
+    def batch_size(self) -> int:
+        return next((len(tensor) for tensor in self.tensors() if tensor.ndim), 0)
+
+    def feed(self, model: nn.Module) -> Any:
+        return model(*self.args, **self.kwargs)
+
+
+def map_tensors(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    if isinstance(tree, torch.Tensor):
+        return change(tree)
+    if isinstance(tree, Mapping):
+        return {key: map_tensors(change, item) for key, item in tree.items()}
+    if isinstance(tree, tuple | list):
+        items = [map_tensors(change, item) for item in tree]
+        return items if isinstance(tree, list) else tuple(items)
+    return tree
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    """Also those in the fields of an object, such as a dataclass that a model returns."""
+    if isinstance(tree, torch.Tensor):
+        return [tree]
+    if isinstance(tree, Mapping):
+        tree = list(tree.values())
+    elif hasattr(tree, "__dict__") and not callable(tree):
+        return [item for item in vars(tree).values() if isinstance(item, torch.Tensor)]
+    if isinstance(tree, tuple | list):
+        return [tensor for item in tree for tensor in tensors_in(item)]
+    return []
+
+
+def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Parameters and buffers, under every name that they have."""
+    return dict(model.named_parameters(remove_duplicate=False)) | dict(
+        model.named_buffers(remove_duplicate=False)
+    )
+
+
+def target_of(function: Any) -> Any:
+    """One key for all spellings of an operation: torch.add, Tensor.add_, `+` and `+=`."""
+    function = getattr(function, "_opoverload", function)
+    function = getattr(function, "overloadpacket", function)
+    home = getattr(function, "__module__", None) or "torch"
+    if isinstance(function, type) or home.split(".")[0] != "torch" or home.startswith("torch._ops"):
+        return function
+    name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+    return name.strip("_")
+
+
+def record(
+    model: nn.Module,
+    inputs: Inputs,
+    *,
+    weights: dict[str, Value] | None = None,
+    opaque: Collection[type] = (),
+    watch: Callable[[int, Any], None] | None = None,
+) -> Trace:
+    """Run a throwaway `model`. Its error, if any, ends the trace and is kept in it.
+
+    Traces that are given the same `weights` share the Values of parameters and buffers.
+    A module of an `opaque` class is one call. `watch` sees each call's index and real result.
+    """
+    recorder = _Recorder(watch)
+    weights = {} if weights is None else weights
+    for name, tensor in named_tensors(model).items():
+        value = recorder.values.get(tensor) or Value(tuple(tensor.shape), name=name)
+        recorder.values[tensor] = weights.setdefault(name, value)
+    inputs = inputs.map(torch.clone)
+    for tensor in inputs.tensors():
+        recorder.values[tensor] = Value(tuple(tensor.shape), True, origin="the model's input")
+    for name, module in model.named_modules():
+        if not isinstance(module, torch.jit.ScriptModule):
+            recorder.follow(name, module, type(module) in opaque)
+    try:
+        with repeatable_randomness(), torch.no_grad(), recorder:
+            result = inputs.feed(model)
+        recorder.trace.outputs = [recorder.value(tensor) for tensor in tensors_in(result)]
+    except Exception as error:
+        recorder.trace.error = error
+    return recorder.trace
+
+
+@contextmanager
+def repeatable_randomness(seed: int = 0) -> Iterator[None]:
+    """Seed torch's and Python's generators, and leave the caller's streams as they were."""
+    state = random.getstate()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(state)
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, watch: Callable[[int, Any], None] | None) -> None:
+        super().__init__()
+        self.trace = Trace()
+        self.values = WeakIdKeyDictionary()
+        self._watch = watch
+        self._modules = [""]
+        self._hidden = 0
+
+    def value(self, tensor: torch.Tensor) -> Value:
+        if tensor not in self.values:
+            self.values[tensor] = Value(tuple(tensor.shape))
+        return self.values[tensor]
+
+    def follow(self, name: str, module: nn.Module, opaque: bool) -> None:
+        def enter(module: nn.Module, args: Any) -> None:
+            self._modules.append(name)
+            self._hidden += opaque
+
+        def leave(module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+            if opaque and self._hidden == 1:
+                self._add(type(module), args, kwargs, tensors_in(result), list(module.parameters()))
+            self._hidden -= opaque
+            self._modules.pop()
+
+        module.register_forward_pre_hook(enter)
+        module.register_forward_hook(leave, with_kwargs=True)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if not self._hidden:
+            outputs = [args[0]] if func is torch.Tensor.__setitem__ else tensors_in(result)
+            if outputs:
+                if self._watch:
+                    self._watch(len(self.trace.calls), result)
+                self._add(target_of(func), args, kwargs, outputs, [])
+        return result
+
+    def _add(
+        self, target: Any, args: Any, kwargs: Any, results: list[torch.Tensor], own: list[Any]
+    ) -> None:
+        inputs = [self.value(tensor) for tensor in tensors_in([args, kwargs, own])]
+        args, kwargs = map_tensors(self.value, args), map_tensors(self.value, kwargs)
+        from_input = any(value.from_input for value in inputs)
+        outputs = [Value(tuple(tensor.shape), from_input) for tensor in results]
+        for tensor, output in zip(results, outputs, strict=True):
+            self.values[tensor] = output
+        self.trace.calls.append(Call(target, self._modules[-1], args, kwargs, inputs, outputs))

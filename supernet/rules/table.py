@@ -1,0 +1,30 @@
+"""The table from operations to their rules."""
+
+from collections.abc import Callable
+from typing import Any
+
+from supernet.operation import Operation
+from supernet.recording import target_of
+
+Rule = Callable[[Operation], None]
+
+RULES: dict[Any, Rule] = {}
+
+
+def rule_for(names: str) -> Callable[[Rule], Rule]:
+    """Register a rule under the space-separated names of torch's own functions."""
+
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names.split(), rule))
+        return rule
+
+    return register
+
+
+def register_rule(operation: Any, rule: Rule | None = None) -> None:
+    """Tell supernets built from now on how channels pass through an operation.
+
+    `operation` is a torch function, a `torch.library` operator or an `nn.Module` subclass.
+    Without `rule`, it is declared element-wise. The self-check freezes what a wrong rule breaks.
+    """
+    RULES[target_of(operation)] = rule or RULES["add"]
