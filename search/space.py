@@ -93,7 +93,7 @@ class Space:
         return best
 
     def _walk_to_limit(self, genes: Genes, rng: np.random.Generator) -> Genes:
-        """Follow a random path of single moves. Its cost is monotonic, so bisection finds the end."""
+        """Follow a random path of single moves. Its cost is monotonic, so bisection ends it."""
         load = self.load(genes)
         if BAND <= load <= 1:
             return genes

@@ -1,1 +1,1 @@
-"""Turns an ordinary module into a supernet. Internal to CafeNet; docs/architecture.md is the map."""
+"""Turn a module into a supernet, and a supernet into narrower modules. Internal to CafeNet."""
