@@ -1,0 +1,46 @@
+"""Search the per-layer widths of a PyTorch network under a FLOPs budget.
+
+The names in `__all__` are the whole public interface. They load on first use, so that the
+command line starts without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from cafenet.errors import InputError, TrainingDiverged
+from cafenet.internals import require_internals
+
+if TYPE_CHECKING:
+    from cafenet.api import load, run
+    from cafenet.zoo import create_model
+    from supernet.network import Supernet
+    from supernet.rules.table import register_rule
+
+__all__ = [
+    "InputError",
+    "Supernet",
+    "TrainingDiverged",
+    "create_model",
+    "load",
+    "register_rule",
+    "run",
+]
+
+_HOMES = {
+    "Supernet": "supernet.network",
+    "create_model": "cafenet.zoo",
+    "load": "cafenet.api",
+    "register_rule": "supernet.rules.table",
+    "run": "cafenet.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'cafenet' has no attribute {name!r}")
+    require_internals()
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

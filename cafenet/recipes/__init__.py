@@ -1,0 +1,1 @@
+"""Recipes: their schema, their defaults, and the bundled TOML files."""

@@ -1,0 +1,91 @@
+"""From a bundled name, a TOML file and overrides to a checked recipe.
+
+Settings travel as flat dicts with dotted keys, so that layering them is a plain `|`.
+"""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from cafenet.errors import InputError, as_input_error, did_you_mean
+from cafenet.files import read_text
+from cafenet.recipes.schema import KEYS, SECTIONS, Recipe
+from flops.budget import parse_budget
+
+BUNDLED = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
+
+Flat = dict[str, Any]
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> Flat:
+    flat: Flat = {}
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            value = os.fspath(value) if isinstance(value, os.PathLike) else value
+            flat[f"{prefix}{key}"] = list(value) if isinstance(value, tuple) else value
+    return flat
+
+
+def read_recipe(source: str | os.PathLike[str]) -> Flat:
+    path = BUNDLED.get(os.fspath(source), Path(source).expanduser())
+    if not path.is_file():
+        raise InputError(
+            f"The recipe {os.fspath(source)!r} is neither a file nor a bundled name. "
+            f"{did_you_mean(path.stem, BUNDLED)} Bundled: {', '.join(BUNDLED)}."
+        )
+    text = read_text(path)
+    try:
+        return flatten(tomllib.loads(text))
+    except tomllib.TOMLDecodeError as error:
+        hint = " Put a path with backslashes in 'single quotes'." if "\\" in text else ""
+        raise InputError(f"{path} is not valid TOML: {error}.{hint}") from error
+
+
+def parse_assignment(assignment: str) -> Flat:
+    """`KEY=VALUE` from the command line. A value that is not TOML is a string."""
+    key, equals, text = (part.strip() for part in assignment.partition("="))
+    if not equals:
+        raise InputError(f"--set takes KEY=VALUE, such as retrain.epochs=20, not {assignment!r}.")
+    try:
+        literal = text.lower() if text.lower() in ("true", "false") else text
+        return flatten({key: tomllib.loads(f"value = {literal}")["value"]})
+    except tomllib.TOMLDecodeError:
+        return {key: text}
+
+
+def validate(settings: Flat) -> Recipe:
+    nested: dict[str, Any] = {section: {} for section in SECTIONS}
+    for key, value in settings.items():
+        if key not in KEYS:
+            namesakes = [known for known in KEYS if known.endswith(f".{key}")]
+            raise InputError(f"Unknown setting {key!r}. {did_you_mean(key, namesakes or KEYS)}")
+        section, _, name = key.rpartition(".")
+        if key == "space.freeze" and isinstance(value, str):
+            value = [layer.strip() for layer in value.split(",")]
+        (nested[section] if section else nested)[name] = value
+    try:
+        recipe = Recipe.model_validate(nested)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"][: 2 if problem["loc"][0] in SECTIONS else 1]))
+        rule = problem["msg"].removeprefix("Input ")
+        raise InputError(f"The setting {key} {rule}, but is {problem['input']!r}.") from error
+    with as_input_error():
+        parse_budget(recipe.budget)
+    if recipe.retrain.distill and not recipe.weights:
+        raise InputError("retrain.distill needs a trained original to learn from. Give `weights`.")
+    return recipe
+
+
+def layered_settings(recipe: str | os.PathLike[str] | None, data: object, overrides: Flat) -> Flat:
+    """`overrides` on top of the recipe. Without one, only the digits get the digits recipe."""
+    data = overrides.get("data", "digits") if data is None else data
+    if recipe is None and not (isinstance(data, str) and data == "digits"):
+        return overrides
+    return read_recipe(recipe or "digits") | overrides

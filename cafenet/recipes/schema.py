@@ -1,0 +1,181 @@
+"""Every setting, with its type, range and default. docs/recipes.md is generated from here."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, StrictFloat, StrictStr
+
+from supernet.network import MAX_WIDEN
+from supernet.patterns import MAX_OFFSET
+
+MAX_IMAGE_SIZE = 4096
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        strict=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+    )
+
+
+class ImageSettings(Settings):
+    size: int | None = Field(default=None, ge=1, le=MAX_IMAGE_SIZE)
+    """Side of the square input. Unset: the images' common shape, or else their median short side;
+    224 for images above 256 pixels."""
+    channels: Literal[1, 3] | None = None
+    """Convert to grey or RGB. Unset: RGB for folders and hub models, else as stored."""
+    mean: list[float] | None = None
+    """Per channel, of pixels / 255. Unset: that of the training images, or of hub weights."""
+    std: list[Annotated[float, Field(gt=0)]] | None = None
+    """Like `mean`."""
+    validation_share: float = Field(default=0.1, gt=0, le=0.5)
+    """Training images held out to score candidates."""
+    max_validation: int = Field(default=10_000, ge=2)
+    """An upper limit on their number."""
+    test_share: float = Field(default=0.2, gt=0, le=0.9)
+    """Images set aside for testing, where the data has no test part."""
+    memory_gb: float = Field(default=4.0, ge=0)
+    """Larger sets are read from disk in each epoch."""
+    workers: int | None = Field(default=None, ge=0, le=256)
+    """Processes that read such a set. Unset: up to 8, and none for fewer than 10,000 images."""
+
+
+class AugmentSettings(Settings):
+    crop: int = Field(default=4, ge=0, le=MAX_IMAGE_SIZE)
+    """Shift by up to this many pixels, with mirrored borders."""
+    flip: bool = True
+    """Mirror each image left to right in every other epoch."""
+    cutout: int = Field(default=0, ge=0, le=MAX_IMAGE_SIZE)
+    """Side of a square that is blanked at a random place."""
+    resized_crop: bool = False
+    """ImageNet's random crop of scale and aspect. Other images get the central 87.5%."""
+    least_area: float = Field(default=0.08, gt=0, le=1)
+    """The smallest share of an image that such a crop keeps."""
+
+
+class SpaceSettings(Settings):
+    offset: int = Field(default=1, ge=0, le=MAX_OFFSET)
+    """r of locally free sharing. 0 is the usual slimmable network."""
+    align: int = Field(default=8, ge=1, le=1024)
+    """Widths are multiples of this. It halves in narrow groups."""
+    widen: float = Field(default=1.0, ge=1, le=MAX_WIDEN)
+    """How much wider than the model a group may become."""
+    min_ratio: float = Field(default=0.1, ge=0, le=1)
+    """The least share of the model's width that a group keeps."""
+    freeze: list[str] = []
+    """Layers that keep their width: names, their parents' names, or glob patterns."""
+
+
+class TrainingSettings(Settings):
+    epochs: int = Field(default=30, ge=1, le=100_000)
+    """Passes over the training images."""
+    batch_size: int = Field(default=128, ge=2)
+    """Images a step, over all ranks."""
+    optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
+    """`muon` orthogonalises the updates of dense convolutions, and leaves the rest to SGD."""
+    lr: float = Field(default=0.1, gt=0)
+    """Peak learning rate."""
+    momentum: float = Field(default=0.9, ge=0, lt=1)
+    """Nesterov momentum of SGD."""
+    weight_decay: float = Field(default=5e-4, ge=0)
+    """Not applied to biases and norms."""
+    muon_lr: float = Field(default=0.04, gt=0)
+    """Peak learning rate of the weights that Muon updates."""
+    warmup: float = Field(default=0.05, ge=0, lt=1)
+    """Share of the steps over which the rate rises."""
+    decay: Literal["cosine", "linear"] = "cosine"
+    """How it then falls to zero."""
+    label_smoothing: float = Field(default=0.1, ge=0, lt=1)
+    """Of the cross-entropy."""
+    small_images: float = Field(default=0.0, ge=0, lt=1)
+    """Share of the steps, from the start, that see images at 3/4 of their size."""
+
+
+class SupernetSettings(TrainingSettings):
+    later_epochs: int = Field(default=10, ge=1, le=100_000)
+    """Epochs of each stage after the first."""
+    budget_share: float = Field(default=0.0, ge=0, le=1)
+    """Share of the drawn widths that one common ratio rescales onto the stage's budget."""
+    decay_unused: bool = False
+    """Whether weight decay also shrinks the channels that a step did not use."""
+
+
+class SearchSettings(Settings):
+    strategy: Literal["evolution", "random"] = "evolution"
+    """NSGA-II, or as many random candidates."""
+    stages: int = Field(default=3, ge=1, le=100)
+    """Rounds of training and search, over which the budget falls linearly."""
+    population: int = Field(default=40, ge=2, le=10_000)
+    """Candidates in a generation."""
+    generations: int = Field(default=10, ge=1, le=100_000)
+    """Generations in a stage, the random first one included."""
+    first_bin_size: float | None = Field(default=None, gt=0)
+    """beta of the first stage. Unset: a typical group gets 4 bins."""
+    last_bin_size: float | None = Field(default=None, gt=0)
+    """beta of the last stage. Unset: a typical group gets up to 16 bins."""
+    bin_schedule: Literal["linear", "geometric"] = "linear"
+    """How beta falls in between."""
+    metric: Literal["loss", "accuracy"] = "loss"
+    """What ranks candidates. A run's own metric takes the place of accuracy."""
+    scorer: Literal["racing", "exhaustive"] = "racing"
+    """Screen on a few images and race the best, or give every pattern all validation images."""
+    batch_size: int = Field(default=256, ge=2)
+    """Validation images a pass. The racing scorer takes batch-norm statistics from each batch."""
+    screen_batches: int = Field(default=2, ge=1)
+    """Racing: the batches that every candidate sees."""
+    finalists: int = Field(default=8, ge=1, le=10_000)
+    """Racing: the candidates that go on to more images."""
+    calibration_batches: int = Field(default=20, ge=1)
+    """Exhaustive: the training batches that give a pattern's batch-norm statistics."""
+
+
+class RetrainSettings(TrainingSettings):
+    epochs: int = Field(default=60, ge=1, le=100_000)
+    """Passes over all training images."""
+    inherit: bool = False
+    """Fine-tune the supernet's weights instead of starting from scratch."""
+    distill: float = Field(default=0.0, ge=0, le=1)
+    """Share of the loss that follows the outputs of the original model. Needs `weights`."""
+    temperature: float = Field(default=2.0, gt=0)
+    """Of that distillation."""
+    seeds: int = Field(default=1, ge=1, le=100)
+    """Trainings of each network, to show the spread. The first is the one handed back."""
+    base: bool = False
+    """Also train the model at its own widths, for comparison."""
+
+
+class Recipe(Settings):
+    model: str = "resnet20"
+    """A zoo name, `torchvision:NAME`, `timm:NAME` or `path/to/file.py:factory`."""
+    weights: str | None = None
+    """A state dict file, or `pretrained` for the hub's weights or a module's own."""
+    data: str = "digits"
+    """`digits`, `cifar10`, `cifar100`, or a path: a CIFAR folder, an image folder or a `.npz`."""
+    budget: StrictStr | StrictFloat = "50%"
+    """Multiply-adds per image (`30M`), or a share of the model's (`50%`)."""
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    """Decides all splits, weights and draws."""
+    device: str = "auto"
+    """`auto` takes CUDA, MPS or the CPU, in that order. Or any torch device."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """`auto` is bf16 where the hardware computes in it."""
+    tensorboard: bool = False
+    """Also write the metrics to `tensorboard/` in the run folder."""
+    images: ImageSettings = ImageSettings()
+    augment: AugmentSettings = AugmentSettings()
+    space: SpaceSettings = SpaceSettings()
+    supernet: SupernetSettings = SupernetSettings()
+    search: SearchSettings = SearchSettings()
+    retrain: RetrainSettings = RetrainSettings()
+
+
+SECTIONS: dict[str, type[Settings]] = {
+    name: type(field.default)
+    for name, field in Recipe.model_fields.items()
+    if isinstance(field.default, Settings)
+}
+KEYS = [name for name in Recipe.model_fields if name not in SECTIONS] + [
+    f"{section}.{name}" for section, schema in SECTIONS.items() for name in schema.model_fields
+]

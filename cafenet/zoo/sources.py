@@ -1,0 +1,115 @@
+"""Build a model from what `--model` or `model=` names."""
+
+import copy
+import inspect
+import re
+import sys
+from collections.abc import Callable
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from typing import Any
+
+import torchvision
+from torch import nn
+
+from cafenet.errors import InputError, as_input_error, did_you_mean, import_extra
+from cafenet.zoo.cifar import MODELS
+
+ModelSource = str | nn.Module | Callable[..., nn.Module]
+
+_MAX_WIDTH = 16
+_FILE = re.compile(r"(?P<path>.+\.py)(?::(?P<factory>[^:\\/]*))?")
+# Built one way with or without hub weights, so that `load` needs no download.
+_INCEPTION_OPTIONS = {"aux_logits": False, "transform_input": True, "init_weights": False}
+
+
+def create_model(name: str, num_classes: int = 10, *, in_channels: int = 3) -> nn.Module:
+    """An untrained model: `resnet20`, `vgg11@0.5` (at half width), `torchvision:NAME`,
+    `timm:NAME` or `path/to/file.py:factory`."""
+    if match := _FILE.fullmatch(name):
+        factory = _factory_in_file(Path(match["path"]).expanduser(), match["factory"])
+        return _call_factory(factory, name, num_classes, in_channels)
+    hub, _, hub_name = name.partition(":")
+    if hub == "torchvision":
+        known = torchvision.models.list_models(torchvision.models)
+        if hub_name not in known:
+            raise InputError(f"torchvision has no {hub_name!r}. {did_you_mean(hub_name, known)}")
+        options = _INCEPTION_OPTIONS if hub_name in ("googlenet", "inception_v3") else {}
+        return torchvision.models.get_model(hub_name, num_classes=num_classes, **options)
+    if hub == "timm":
+        timm = import_extra("timm", "timm")
+        if not timm.is_model(hub_name):
+            hint = did_you_mean(hub_name, timm.list_models())
+            raise InputError(f"timm has no {hub_name!r}. {hint}")
+        with as_input_error(f"Cannot build {name}", RuntimeError):
+            return timm.create_model(hub_name, num_classes=num_classes, in_chans=in_channels)
+    zoo_name, scaled, width = name.partition("@")
+    if zoo_name not in MODELS:
+        hubs = [
+            f"torchvision:{known}" for known in torchvision.models.list_models(torchvision.models)
+        ]
+        nearest = did_you_mean(zoo_name, hubs if f"torchvision:{zoo_name}" in hubs else MODELS)
+        raise InputError(
+            f"Unknown model {name!r}. {nearest} The zoo has {', '.join(MODELS)}; "
+            "others are torchvision:NAME, timm:NAME or path/to/file.py:factory."
+        )
+    if scaled and not (re.fullmatch(r"\d*\.?\d+", width) and 0 < float(width) <= _MAX_WIDTH):
+        raise InputError(f"In {name!r}, a width ratio up to {_MAX_WIDTH} must follow the @.")
+    return MODELS[zoo_name](num_classes, in_channels, float(width or 1))
+
+
+def build_model(source: ModelSource, num_classes: int, in_channels: int) -> nn.Module:
+    """A model of our own to change, on the CPU."""
+    if isinstance(source, str):
+        return create_model(source, num_classes, in_channels=in_channels).cpu()
+    if isinstance(source, nn.Module):
+        return copy.deepcopy(source).cpu()
+    if not callable(source):
+        raise InputError(f"The model must be a name, a module or a factory, not {source!r}.")
+    return copy.deepcopy(_call_factory(source, describe(source), num_classes, in_channels)).cpu()
+
+
+def describe(source: ModelSource) -> str:
+    """The name that a run records. Objects are in angle brackets."""
+    if isinstance(source, str):
+        return source
+    return f"<{getattr(source, '__name__', type(source).__name__)}>"
+
+
+def is_users_code(name: str) -> bool:
+    """Whether only the user may supply this model: a stored run must never start their code."""
+    return name.startswith("<") or _FILE.fullmatch(name) is not None
+
+
+def is_from_hub(name: str) -> bool:
+    return name.startswith(("torchvision:", "timm:"))
+
+
+def _factory_in_file(path: Path, factory: str | None) -> Any:
+    if not factory:
+        raise InputError(f"Name the function or class that builds the model: {path}:NAME.")
+    spec = spec_from_file_location(f"cafenet_model_{path.stem}", path)
+    if not (path.is_file() and spec and spec.loader):
+        raise InputError(f"The model file {path} does not exist.")
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    # The file may import its neighbours, also later, as it could when run as a script.
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)
+    with as_input_error(f"{path} fails on import", Exception):
+        spec.loader.exec_module(module)
+    callables = [name for name, value in vars(module).items() if callable(value)]
+    if factory not in callables:
+        raise InputError(f"{path} defines no {factory!r}. {did_you_mean(factory, callables)}")
+    return getattr(module, factory)
+
+
+def _call_factory(factory: Any, name: str, num_classes: int, in_channels: int) -> nn.Module:
+    if isinstance(factory, nn.Module):
+        return factory
+    offered = {"num_classes": num_classes, "in_channels": in_channels}
+    accepted = inspect.signature(factory).parameters
+    with as_input_error(f"{name} fails", Exception):
+        model = factory(**{key: value for key, value in offered.items() if key in accepted})
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{name} returns {type(model).__name__}, not an nn.Module.")
+    return model

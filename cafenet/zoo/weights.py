@@ -1,0 +1,121 @@
+"""Starting weights: from a file, from a hub, or drawn afresh."""
+
+import pickle
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import torchvision
+from torch import nn
+
+from cafenet.errors import InputError, as_input_error, import_extra
+from cafenet.zoo.sources import is_from_hub, is_users_code
+
+PRETRAINED = "pretrained"
+
+_WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "net")
+_WRAPPER_PREFIXES = ("module.", "_orig_mod.", "model.")
+
+
+def load_weights(model: nn.Module, name: str, weights: str, classifier: str | None) -> bool | None:
+    """Load all but a classifier for other classes, and return whether the classifier was loaded.
+
+    None where the user's model already holds its weights.
+    """
+    if weights != PRETRAINED:
+        state = _read_state(Path(weights).expanduser())
+    elif is_users_code(name):
+        return None
+    elif is_from_hub(name):
+        with as_input_error(f"Cannot get the weights of {name}; give a file instead", Exception):
+            state = _download(name)
+    else:
+        raise InputError(f"{name} has no pretrained weights. Give a state dict file.")
+
+    own = model.state_dict()
+    for prefix in _WRAPPER_PREFIXES:
+        if all(key.startswith(prefix) for key in state) and not state.keys() & own.keys():
+            state = {key.removeprefix(prefix): tensor for key, tensor in state.items()}
+    misfits = [key for key in state if key in own and state[key].shape != own[key].shape]
+    other_classes = [key for key in misfits if key.rpartition(".")[0] == classifier]
+    if wrong := [key for key in misfits if key not in other_classes]:
+        raise InputError(
+            f"The weights {weights} do not fit {name}: {wrong[0]} has shape "
+            f"{tuple(state[wrong[0]].shape)} there, and {tuple(own[wrong[0]].shape)} in the model."
+        )
+    outcome = model.load_state_dict(state | {key: own[key] for key in other_classes}, strict=False)
+    # Hub files also hold auxiliary heads, which we build without.
+    extra = [] if weights == PRETRAINED else outcome.unexpected_keys
+    for keys, fault in ((outcome.missing_keys, "lack"), (extra, "have no place for")):
+        if keys:
+            raise InputError(
+                f"The weights {weights} do not fit {name}: they {fault} {keys[0]}"
+                + (f" and {len(keys) - 1} more." if keys[1:] else ".")
+            )
+    return not other_classes
+
+
+def hub_normalisation(name: str) -> tuple[list[float], list[float]] | None:
+    """The mean and standard deviation that a hub's weights were trained with."""
+    hub, _, hub_name = name.partition(":")
+    # For an unknown name, `create_model` has the better message.
+    config: Any = None
+    with suppress(ValueError, KeyError, RuntimeError):
+        if hub == "timm":
+            config = import_extra("timm", "timm").get_pretrained_cfg(hub_name)
+        else:
+            config = _torchvision_weights(hub_name).transforms()
+    return config and (list(config.mean), list(config.std))
+
+
+def reset_parameters(model: nn.Module) -> list[str]:
+    """Draw new weights. Returns the parameters that no `reset_parameters` method reaches."""
+    versions = {name: parameter._version for name, parameter in model.named_parameters()}
+    before = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+    # Children first, so that a parent's own initialisation has the last word.
+    for module in reversed(list(model.modules())):
+        reset = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
+        if callable(reset):
+            reset()
+    return [
+        name
+        for name, parameter in model.named_parameters()
+        if parameter._version == versions[name] and torch.equal(parameter, before[name])
+    ]
+
+
+def _torchvision_weights(name: str) -> Any:
+    return torchvision.models.get_model_weights(name)["DEFAULT"]
+
+
+def _download(name: str) -> dict[str, torch.Tensor]:
+    hub, _, hub_name = name.partition(":")
+    if hub == "timm":
+        return import_extra("timm", "timm").create_model(hub_name, pretrained=True).state_dict()
+    # Through the model, because its builder renames the keys of old files.
+    weights = _torchvision_weights(hub_name)
+    return torchvision.models.get_model(hub_name, weights=weights).state_dict()
+
+
+def _read_state(path: Path) -> dict[str, torch.Tensor]:
+    if not path.is_file():
+        raise InputError(f"The weights file {path} does not exist. For a hub's, say {PRETRAINED}.")
+    with as_input_error(f"The weights file {path} is damaged", Exception):
+        try:
+            if path.suffix == ".safetensors":
+                return safetensors.torch.load_file(path)
+            state = torch.load(path, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise InputError(
+                f"{path} holds more than tensors, and unpickling it could run any code. "
+                "Save it with torch.save(model.state_dict(), path)."
+            ) from error
+    for key in _WRAPPER_KEYS:
+        if isinstance(state, Mapping) and isinstance(state.get(key), Mapping):
+            state = state[key]
+    if not isinstance(state, Mapping) or not all(map(torch.is_tensor, state.values())):
+        raise InputError(f"{path} is no state dict: it must map names to tensors.")
+    return dict(state)
