@@ -1,0 +1,1 @@
+"""Data sets from any source, as batches that are augmented whole."""
