@@ -1,0 +1,87 @@
+"""Reading a run folder."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from cafenet.errors import InputError, as_input_error, did_you_mean
+from cafenet.files import read_text
+from cafenet.runs import FORMAT
+
+MANIFEST = "run.json"
+STAGES = "stages.json"
+RESULT = "result.json"
+WIDTHS = "widths.json"
+METRICS = "metrics.jsonl"
+CANDIDATES = "candidates.jsonl"
+REPORT = "report.html"
+LOCK = ".lock"
+
+
+def check_format(content: Any, path: Path) -> None:
+    version = content.get("format") if isinstance(content, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise InputError(f"{path} is damaged or not CafeNet's: it states no format.")
+    if version > FORMAT:
+        raise InputError(
+            f"{path} has format {version}, from a newer CafeNet. This one reads up to "
+            f"format {FORMAT}. Upgrade it."
+        )
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+
+    def exists(self) -> bool:
+        return (self.path / MANIFEST).is_file()
+
+    def manifest(self) -> dict[str, Any]:
+        if not self.exists():
+            cause = f"it has no {MANIFEST}" if self.path.exists() else "it does not exist"
+            raise InputError(f"{self.path} is no run folder: {cause}.")
+        self.result()
+        return self._document(MANIFEST)
+
+    def result(self) -> dict[str, Any] | None:
+        return self._document(RESULT) if (self.path / RESULT).exists() else None
+
+    def stages(self) -> list[dict[str, Any]]:
+        return self._document(STAGES)["stages"] if (self.path / STAGES).exists() else []
+
+    def lines(self, name: str) -> list[dict[str, Any]]:
+        """A last line without its newline is one that a kill cut short, and is left out."""
+        path = self.path / name
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        records = []
+        for number, line in enumerate(lines, start=1):
+            with as_input_error(f"Line {number} of {path} is damaged"):
+                records.append(json.loads(line))
+        return records
+
+    def checkpoint_path(self, name: str) -> Path:
+        return self.path / "checkpoints" / f"{name}.safetensors"
+
+    def network_path(self, name: str) -> Path:
+        return self.path / "networks" / f"{name}.safetensors"
+
+    def finished_network(self, name: str) -> Path:
+        self.manifest()
+        if not self.result():
+            raise InputError(f"{self.path} has no retrained network yet. Continue the run first.")
+        known = sorted(path.stem for path in self.network_path(name).parent.glob("[!.]*"))
+        if name not in (*known, "searched", "uniform"):
+            raise InputError(f"{self.path} has no network {name!r}. {did_you_mean(name, known)}")
+        return self.network_path(name)
+
+    def _document(self, name: str) -> dict[str, Any]:
+        with as_input_error(f"{self.path / name} is damaged"):
+            content = json.loads(read_text(self.path / name))
+        check_format(content, self.path / name)
+        return content
+
+
+def default_out(recipe: str | os.PathLike[str] | None, data: object) -> Path:
+    named = recipe or (data if isinstance(data, str | os.PathLike) else "own" if data else "digits")
+    return Path("runs") / Path(named).absolute().stem

@@ -1,0 +1,66 @@
+"""What a run is, and whether a command may continue it."""
+
+import platform
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from cafenet.errors import InputError
+from cafenet.recipes.reading import Flat, flatten
+from cafenet.runs.folder import RunFolder
+
+MACHINE_KEYS = ("device", "precision", "tensorboard", "images.workers", "images.memory_gb")
+"""Settings that may change when a run moves. They say how it runs, not what it is."""
+
+_COMPARED_BY_CONTENT = ("model", "weights", "data", "budget")
+_LIBRARIES = ("cafenet", "torch", "torchvision", "numpy", "pymoo")
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for library in _LIBRARIES:
+        try:
+            found[library] = version(library)
+        except PackageNotFoundError:
+            found[library] = "not installed"
+    return found
+
+
+def refuse_other_run(folder: RunFolder, manifest: dict[str, Any]) -> None:
+    """Settings of a phase that has stored nothing yet may still change."""
+    if not folder.exists():
+        return
+    stored = folder.manifest()
+    before, now = flatten(stored["recipe"]), flatten(manifest["recipe"])
+    differences = [
+        f"the {key} (there: {before.get(key, stored['identity'][key])}; "
+        f"here: {_describe(now.get(key, value), before.get(key))})"
+        for key, value in manifest["identity"].items()
+        if value != stored["identity"][key]
+    ]
+    free = [*MACHINE_KEYS, *_COMPARED_BY_CONTENT, *_unstarted_keys(folder, now)]
+    differences += [
+        f"{key} (there: {before[key]}; here: {value})"
+        for key, value in now.items()
+        if key not in free and before.get(key, value) != value
+    ]
+    if differences:
+        # The seed decides our splits, and other data brings other defaults. Name the causes first.
+        differences.sort(key=lambda difference: not difference.startswith(("seed", "the ")))
+        raise InputError(
+            f"{folder.path} holds a run that differs in {', '.join(differences[:4])}. "
+            "Give another --out, or the same settings to continue that run."
+        )
+
+
+def _describe(value: Any, before: Any) -> str:
+    return f"{value}, with other contents" if value == before else str(value)
+
+
+def _unstarted_keys(folder: RunFolder, settings: Flat) -> list[str]:
+    started = [path.stem for path in folder.checkpoint_path("any").parent.glob("[!.]*")]
+    sections = [
+        f"{section}."
+        for section in ("supernet", "retrain")
+        if not folder.result() and not any(name.startswith(section) for name in started)
+    ]
+    return [key for key in settings if key.startswith(tuple(sections))]

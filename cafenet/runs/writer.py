@@ -1,0 +1,121 @@
+"""Writing a run folder: by one process at a time, and by the first rank only."""
+
+import json
+import os
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from filelock import FileLock, Timeout
+from torch import nn
+
+from cafenet.errors import InputError, as_input_error, import_extra
+from cafenet.files import PARTIAL, write_bytes, write_json
+from cafenet.runs.folder import CANDIDATES, LOCK, METRICS, RunFolder
+from cafenet.runs.network_files import save_network
+from cafenet.runs.tensor_files import load_tensors, save_tensors
+from cafenet.training.loop import Tensors
+from cafenet.training.ranks import Ranks
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_HARMLESS = (LOCK, ".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep")
+
+
+def _on_leader(
+    method: Callable[Concatenate["RunWriter", P], T],
+) -> Callable[Concatenate["RunWriter", P], T]:
+    @wraps(method)
+    def shared(self: "RunWriter", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._ranks.from_leader(lambda: method(self, *args, **kwargs))
+
+    return shared
+
+
+class RunWriter:
+    def __init__(self, folder: RunFolder, ranks: Ranks) -> None:
+        self.path, self._folder, self._ranks = folder.path, folder, ranks
+        self._lock = FileLock(folder.path / LOCK)
+        self._tensorboard: Any = None
+
+    @_on_leader
+    def read(self, reader: Callable[[RunFolder], T]) -> T:
+        return reader(self._folder)
+
+    @_on_leader
+    def refuse_foreign(self) -> None:
+        with as_input_error(f"Cannot write a run to {self.path}", OSError):
+            if self._folder.exists() or not self.path.exists():
+                return
+            names = sorted(path.name for path in self.path.iterdir())
+        if foreign := [name for name in names if name not in _HARMLESS and PARTIAL not in name]:
+            raise InputError(
+                f"{self.path} is no run folder and holds other files, such as {foreign[0]}. "
+                "Give a new or empty folder as --out."
+            )
+
+    @_on_leader
+    def lock(self, tensorboard: bool) -> None:
+        """The operating system releases the lock when the process ends, however it ends."""
+        module = import_extra("torch.utils.tensorboard", "tensorboard") if tensorboard else None
+        with as_input_error(f"Cannot write a run to {self.path}", OSError):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire(blocking=False)
+            except Timeout:
+                raise InputError(
+                    f"Another process is using {self.path}. Wait for it to end."
+                ) from None
+        self._open_tensorboard = module and (
+            lambda: module.SummaryWriter(self.path / "tensorboard")
+        )
+        if (log := self.path / CANDIDATES).exists():
+            os.truncate(log, log.read_bytes().rfind(b"\n") + 1)
+
+    def close(self) -> None:
+        if self._tensorboard:
+            self._tensorboard.close()
+        self._lock.release()
+
+    @_on_leader
+    def write_json(self, name: str, content: Any) -> None:
+        write_json(self.path / name, content)
+
+    @_on_leader
+    def save_network(self, name: str, network: nn.Module, card: dict[str, Any]) -> None:
+        save_network(self._folder.network_path(name), network, card)
+
+    @_on_leader
+    def load_checkpoint(self, name: str) -> tuple[Tensors, int] | None:
+        path = self._folder.checkpoint_path(name)
+        if not path.exists():
+            return None
+        tensors, facts = load_tensors(path, " Delete it to train this phase again.")
+        return tensors, facts["epochs"]
+
+    @_on_leader
+    def save_checkpoint(self, name: str, tensors: Tensors, epochs: int) -> None:
+        save_tensors(self._folder.checkpoint_path(name), tensors, {"epochs": epochs})
+
+    @_on_leader
+    def log_epoch(self, name: str, epoch: int, metrics: dict[str, float]) -> None:
+        # An epoch that was logged, but killed before its checkpoint, is replaced.
+        lines = self._folder.lines(METRICS)
+        kept = [line for line in lines if line["phase"] != name or line["epoch"] < epoch]
+        kept.append({"phase": name, "epoch": epoch, **metrics})
+        write_bytes(self.path / METRICS, b"".join(map(_encoded, kept)))
+        if self._open_tensorboard:
+            self._tensorboard = self._tensorboard or self._open_tensorboard()
+            for key, value in metrics.items():
+                self._tensorboard.add_scalar(f"{name}/{key}", value, epoch)
+            self._tensorboard.flush()
+
+    @_on_leader
+    def log_candidates(self, records: list[dict[str, Any]]) -> None:
+        with (self.path / CANDIDATES).open("ab") as log:
+            log.write(b"".join(map(_encoded, records)))
+
+
+def _encoded(record: dict[str, Any]) -> bytes:
+    return json.dumps(record).encode() + b"\n"

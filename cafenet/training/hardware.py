@@ -1,0 +1,79 @@
+"""Choose the device, the precision and the memory layout."""
+
+import copy
+import os
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from cafenet.errors import as_input_error
+from cafenet.seeding import seeded
+from supernet.recording import tensors_in
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    bf16: bool
+    memory_format: torch.memory_format = torch.channels_last
+
+    @classmethod
+    def choose(cls, device_name: str = "auto", precision: str = "auto") -> "Hardware":
+        if device_name == "auto":
+            has_mps = torch.backends.mps.is_available()
+            device_name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+        if device_name == "cuda":
+            device_name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+        with as_input_error(f"The device {device_name!r} is not available", Exception):
+            device = torch.device(device_name)
+            torch.zeros(1, device=device).item()
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        return cls(
+            device, _computes_in_bf16(device) if precision == "auto" else precision == "bf16"
+        )
+
+    def suited_to(self, model: nn.Module, example: torch.Tensor) -> "Hardware":
+        """The fastest setting that the model runs in: `view` can fail on channels-last tensors."""
+        plain = replace(self, memory_format=torch.contiguous_format)
+        options = [self, plain] if example.ndim == 4 else [plain]
+        options += [replace(option, bf16=False) for option in options if self.bf16]
+        return next(
+            (option for option in options[:-1] if option._trains(model, example)), options[-1]
+        )
+
+    def place(self, model: nn.Module) -> Any:
+        for parameter in model.to(self.device).parameters():
+            if parameter.ndim == 4:
+                parameter.data = parameter.data.to(memory_format=self.memory_format)
+        return model
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        # The cache would keep a copy of every slice of every weight until the block ends.
+        return torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False)
+
+    def __str__(self) -> str:
+        layout = ", channels-last" if self.memory_format == torch.channels_last else ""
+        return f"{self.device}, {'bf16' if self.bf16 else 'fp32'}{layout}"
+
+    def _trains(self, model: nn.Module, example: torch.Tensor) -> bool:
+        try:
+            with seeded(0), self.autocast():
+                placed = self.place(copy.deepcopy(model)).train()
+                outputs = placed(
+                    example.to(self.device, memory_format=self.memory_format, copy=True)
+                )
+            tensors_in(outputs)[0].sum().backward()
+        except RuntimeError:
+            return False
+        return True
+
+
+def _computes_in_bf16(device: torch.device) -> bool:
+    """Elsewhere bf16 is emulated, and several times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

@@ -1,0 +1,40 @@
+"""The loss that training lowers, and the measures that networks are judged by."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from cafenet.data.sets import Batch
+from cafenet.zoo.classifier import logits_of
+
+Measure = Callable[[Any, torch.Tensor], Any]
+"""From a model's outputs and the labels to a mean over the batch."""
+
+
+@dataclass(frozen=True)
+class Objective:
+    own_loss: Measure | None = None
+    own_metric: Measure | None = None
+
+    def loss(self, label_smoothing: float) -> Measure:
+        return self.own_loss or (
+            lambda outputs, labels: F.cross_entropy(
+                logits_of(outputs).float(), labels, label_smoothing=label_smoothing
+            )
+        )
+
+
+def accuracy(outputs: Any, labels: torch.Tensor) -> torch.Tensor:
+    return (logits_of(outputs).argmax(dim=1) == labels).float().mean() * 100
+
+
+@torch.no_grad()
+def mean_over(model: Callable[[Any], Any], batches: Iterable[Batch], measure: Measure) -> float:
+    total, count = 0.0, 0
+    for inputs, labels in batches:
+        total += float(measure(model(inputs), labels)) * len(labels)
+        count += len(labels)
+    return total / count

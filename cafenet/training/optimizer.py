@@ -1,0 +1,130 @@
+"""The update rule, with its schedule and its weight decay."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from cafenet.recipes.schema import TrainingSettings
+
+_MUON_MOMENTUM = 0.75
+_MUON_DECAY = 0.05
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_NEWTON_SCHULZ_STEPS = 3
+
+
+def rate_factor(step: int, steps: int, settings: TrainingSettings) -> float:
+    warmup = math.ceil(settings.warmup * steps)
+    if step < warmup:
+        return (step + 1) / warmup
+    progress = (step - warmup) / (steps - warmup)
+    return 1 - progress if settings.decay == "linear" else (1 + math.cos(math.pi * progress)) / 2
+
+
+class Muon(torch.optim.Optimizer):
+    """Momentum, orthogonalised by a Newton-Schulz iteration (Jordan et al., 2024).
+
+    torch's own takes only matrices and always computes in bf16, which many CPUs emulate.
+    """
+
+    def __init__(self, kernels: Iterable[nn.Parameter], lr: float) -> None:
+        super().__init__(kernels, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        linear, cubic, quintic = _NEWTON_SCHULZ
+        for kernel in self.param_groups[0]["params"]:
+            if kernel.grad is None:
+                continue
+            if not self.state[kernel]:
+                self.state[kernel]["momentum"] = torch.zeros_like(kernel)
+            momentum = self.state[kernel]["momentum"].mul_(_MUON_MOMENTUM).add_(kernel.grad)
+            update = kernel.grad.add(momentum, alpha=_MUON_MOMENTUM).movedim(1, -1)
+            matrix = update.reshape(len(update), -1) / (update.norm() + 1e-7)
+            is_tall = matrix.shape[0] > matrix.shape[1]
+            matrix = matrix.T if is_tall else matrix
+            for _ in range(_NEWTON_SCHULZ_STEPS):
+                gram = matrix @ matrix.T
+                polynomial = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
+                matrix = torch.addmm(matrix, polynomial, matrix, beta=linear)
+            update = (matrix.T if is_tall else matrix).reshape(update.shape).movedim(-1, 1)
+            kernel.add_(update, alpha=-self.param_groups[0]["lr"])
+
+
+class Optimizer:
+    """Unless `decay_unused`, weights that got no gradient in a step do not decay in it."""
+
+    def __init__(self, model: nn.Module, settings: TrainingSettings, decay_unused: bool) -> None:
+        self._settings, self._decay_unused = settings, decay_unused
+        self._kernels: list[nn.Parameter] = []
+        self._matrices: list[nn.Parameter] = []
+        vectors: list[nn.Parameter] = []
+        for parameter in model.parameters():
+            is_dense_kernel = parameter.ndim > 2 and min(parameter.shape[:2]) > 1
+            if not parameter.requires_grad:
+                continue
+            if is_dense_kernel and settings.optimizer == "muon":
+                self._kernels.append(parameter)
+            else:
+                (self._matrices if parameter.ndim > 1 else vectors).append(parameter)
+        decay = settings.weight_decay if decay_unused else 0.0
+        groups = [{"params": self._matrices, "weight_decay": decay}, {"params": vectors}]
+        self._parts: list[torch.optim.Optimizer] = [
+            torch.optim.AdamW(groups, settings.lr, weight_decay=0.0, fused=True)
+            if settings.optimizer == "adamw"
+            else torch.optim.SGD(
+                groups, settings.lr, settings.momentum, nesterov=settings.momentum > 0, fused=True
+            )
+        ]
+        if self._kernels:
+            self._parts.append(Muon(self._kernels, settings.muon_lr))
+
+    @torch.no_grad()
+    def step(self, factor: float) -> None:
+        settings = self._settings
+        for part, peak in zip(self._parts, (settings.lr, settings.muon_lr), strict=False):
+            for group in part.param_groups:
+                group["lr"] = peak * factor
+        for kernel in self._kernels:
+            self._decay(kernel, kernel, -settings.muon_lr * factor * _MUON_DECAY)
+        for matrix in [] if self._decay_unused else self._matrices:
+            if settings.optimizer == "adamw":
+                self._decay(matrix, matrix, -settings.lr * factor * settings.weight_decay)
+            else:
+                self._decay(matrix.grad, matrix, settings.weight_decay)
+        for part in self._parts:
+            part.step()
+            part.zero_grad()
+
+    def state(self) -> dict[str, torch.Tensor]:
+        return {
+            f"{number}.{index}.{key}": tensor
+            for number, part in enumerate(self._parts)
+            for index, entry in part.state_dict()["state"].items()
+            for key, tensor in entry.items()
+            if tensor is not None
+        }
+
+    def load_state(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        for number, part in enumerate(self._parts):
+            parameters = [parameter for group in part.param_groups for parameter in group["params"]]
+            state: dict[int, dict[str, torch.Tensor]] = {}
+            for name, tensor in tensors.items():
+                owner, index, key = name.split(".")
+                if int(owner) == number:
+                    # Fused kernels assume that a state has its parameter's memory layout.
+                    like = torch.empty_like(parameters[int(index)]) if tensor.ndim else None
+                    state.setdefault(int(index), {})[key] = (
+                        tensor if like is None else like.copy_(tensor)
+                    )
+            part.load_state_dict(part.state_dict() | {"state": state})
+
+    def _decay(self, target: torch.Tensor | None, weight: nn.Parameter, rate: float) -> None:
+        if target is None or weight.grad is None:
+            return
+        if self._decay_unused:
+            target.add_(weight, alpha=rate)
+        else:
+            target.addcmul_(weight, weight.grad.sign().abs_(), value=rate)
