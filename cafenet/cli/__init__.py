@@ -1,0 +1,1 @@
+"""The command line. Only it, never an import, changes process-wide settings."""

@@ -1,0 +1,158 @@
+"""The commands and their options. The work is in `actions`, so that --help imports no torch."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from cafenet.errors import InputError, TrainingDiverged
+
+app = typer.Typer(
+    help="Search the per-layer widths of a PyTorch network under a FLOPs budget. "
+    "One FLOP is one multiply-add.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _option(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, show_default=False)
+
+
+RecipeName = Annotated[
+    str | None, typer.Argument(help="A bundled recipe or a TOML file. Options override it.")
+]
+Run = Annotated[Path, typer.Argument(help="A run folder.")]
+Model = Annotated[
+    str | None, _option("A zoo name, torchvision:NAME, timm:NAME or path/to/file.py:factory.")
+]
+Weights = Annotated[str | None, _option("A state dict file, or 'pretrained' for the hub's.")]
+Data = Annotated[
+    str | None, _option("digits, cifar10, cifar100, or a CIFAR folder, image folder or .npz.")
+]
+Budget = Annotated[
+    str | None, _option("Multiply-adds per image (30M, 1.2G), or a share of the model's (50%).")
+]
+Out = Annotated[Path | None, _option("The run folder. The same command continues it.")]
+Seed = Annotated[int | None, _option("Decides all splits, weights and draws.")]
+Set = Annotated[list[str] | None, _option("KEY=VALUE of any recipe key. May repeat.", "--set")]
+Network = Annotated[str, typer.Option(help="searched, uniform, or a name in the run's networks/.")]
+
+
+def _actions() -> Any:
+    from cafenet.cli import actions, process
+
+    process.tune_process()
+    return actions
+
+
+def _searching_command(name: str, text: str) -> None:
+    @app.command(name, help=text)
+    def command(
+        recipe: RecipeName = None,
+        model: Model = None,
+        weights: Weights = None,
+        data: Data = None,
+        budget: Budget = None,
+        out: Out = None,
+        seed: Seed = None,
+        assignments: Set = None,
+    ) -> None:
+        actions = _actions()
+        given = actions.overrides(
+            assignments, model=model, weights=weights, data=data, budget=budget, seed=seed
+        )
+        getattr(actions, name)(recipe, given, out)
+
+
+_searching_command("run", "Train a supernet, search its widths, and retrain the winner.")
+_searching_command("train", "Train the first supernet, and stop.")
+
+
+@app.command()
+def search(run: Run, model: Model = None, data: Data = None, assignments: Set = None) -> None:
+    """Search all stages of a run, with their further training."""
+    actions = _actions()
+    actions.search(run, actions.overrides(assignments, model=model, data=data))
+
+
+@app.command()
+def retrain(
+    run: Run,
+    widths: Annotated[Path | None, _option("A widths file to train instead of the winner.")] = None,
+    model: Model = None,
+    data: Data = None,
+    assignments: Set = None,
+) -> None:
+    """Retrain a run's winner, and the uniform network of the same FLOPs."""
+    actions = _actions()
+    actions.retrain(run, widths, actions.overrides(assignments, model=model, data=data))
+
+
+@app.command()
+def inspect(
+    recipe: Annotated[str | None, typer.Argument(help="A recipe, or a run folder.")] = None,
+    model: Model = None,
+    data: Data = None,
+    assignments: Set = None,
+) -> None:
+    """Show a model's width groups, bins, frozen layers and reachable FLOPs."""
+    actions = _actions()
+    actions.inspect(recipe, actions.overrides(assignments, model=model, data=data))
+
+
+@app.command()
+def evaluate(
+    target: Annotated[Path, typer.Argument(help="A run folder, or an exported file.")],
+    data: Data = None,
+    model: Model = None,
+    network: Network = "searched",
+) -> None:
+    """Measure the accuracy of a run or an export."""
+    _actions().evaluate(target, data, model, network)
+
+
+@app.command()
+def export(
+    run: Run,
+    file_format: Annotated[
+        str | None, _option("onnx (the default), pt2 or safetensors.", "--format")
+    ] = None,
+    out: Annotated[Path | None, _option("The file. By default, in the run folder.")] = None,
+    model: Model = None,
+    network: Network = "searched",
+) -> None:
+    """Write a retrained network to a file, and check that file against PyTorch."""
+    _actions().export(run, file_format, out, model, network)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(help="One run folder, or several to compare.")],
+    out: Annotated[
+        Path | None, _option("By default, report.html in the run, or comparison.html.")
+    ] = None,
+    model: Annotated[str | None, _option("Accepted like everywhere; a report needs none.")] = None,
+) -> None:
+    """Draw a run's report again, or compare runs."""
+    _actions().report(runs, out)
+
+
+def run_command_line(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="cafenet")
+    except InputError as error:
+        _fail(str(error), 2)
+    except TrainingDiverged as error:
+        _fail(str(error), 1)
+    except OSError as error:
+        _fail(f"{error}. Finished work is kept, and the same command continues it.", 1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(f"Error: {message}", file=sys.stderr)
+    sys.exit(status)

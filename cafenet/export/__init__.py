@@ -1,0 +1,1 @@
+"""Networks outside their run: writing them, and measuring them on data."""

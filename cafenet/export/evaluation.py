@@ -1,0 +1,54 @@
+"""The accuracy of a stored network on a data set."""
+
+import torch
+
+from cafenet.data.batches import Batcher
+from cafenet.data.loading import DataSource, load_data
+from cafenet.data.pictures import Framing
+from cafenet.data.sets import Data
+from cafenet.errors import InputError
+from cafenet.export.formats import Card, Runner
+from cafenet.progress import Progress
+from cafenet.recipes.reading import validate
+from cafenet.training.objective import accuracy, mean_over
+
+_BATCH_SIZE = 128
+
+
+def evaluate(
+    runner: Runner, card: Card, source: DataSource, device: torch.device
+) -> tuple[float, int]:
+    """The accuracy in percent, and the number of images.
+
+    These are the test images. Other data than the run's, with no test part, is used whole.
+    """
+    stored, shape = card["data"], tuple(card["input"]["shape"])
+    recipe = validate({"seed": stored["seed"], "images.test_share": stored["test_share"]})
+    framing = Framing.of(shape, stored["resized_crop"]) if len(shape) == 3 else None
+    data = load_data(source, recipe, Progress(), framing)
+    if data.shape != shape:
+        raise InputError(
+            f"The network takes inputs of shape {shape}, and the data has {data.shape}."
+        )
+    is_foreign = data.split_by_us and data.fingerprint != stored["fingerprint"]
+    parts = [data.train, data.test] if is_foreign else [data.test]
+    batcher = Batcher(card["input"]["mean"], card["input"]["std"], device)
+    relabel = _class_indices(data, card["classes"]).to(device)
+    batches = (
+        (inputs, relabel[labels])
+        for part in parts
+        for inputs, labels in batcher.plain(part, _BATCH_SIZE)
+    )
+    return mean_over(runner, batches, accuracy), sum(map(len, parts))
+
+
+def _class_indices(data: Data, known: list[str]) -> torch.Tensor:
+    """By name, so that data with only some of the classes keeps the network's labels."""
+    if not known:
+        raise InputError("This network was not trained on classes, so it has no accuracy.")
+    if set(data.classes) <= set(known):
+        return torch.tensor([known.index(name) for name in data.classes])
+    if all(name.isdecimal() and int(name) < len(known) for name in data.classes):
+        return torch.tensor([int(name) for name in data.classes])
+    stranger = next(name for name in data.classes if name not in known)
+    raise InputError(f"The data has the class {stranger!r}, which the network was not trained on.")

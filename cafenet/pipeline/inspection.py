@@ -1,0 +1,36 @@
+"""A supernet to look at, which needs no data."""
+
+from typing import Any
+
+import torch
+
+from cafenet.data.loading import load_data
+from cafenet.pipeline.setup import build_supernet
+from cafenet.progress import Progress
+from cafenet.recipes.reading import Flat, validate
+from cafenet.recipes.schema import Recipe
+from cafenet.zoo.classifier import fit_classifier
+from cafenet.zoo.sources import build_model, is_from_hub
+from supernet.network import Supernet
+
+
+def inspected_supernet(
+    settings: Flat, manifest: dict[str, Any] | None = None, needs_data: bool = False
+) -> tuple[Supernet, Recipe, tuple[int, ...]]:
+    """For the input of a run or of the data. With neither: CIFAR-10's, or ImageNet's for hubs."""
+    recipe = validate(settings)
+    from_hub = is_from_hub(recipe.model)
+    if from_hub:
+        recipe = validate({"images.channels": 3} | settings)
+    if manifest:
+        shape, classes = tuple(manifest["input"]["shape"]), len(manifest["classes"])
+    elif needs_data or settings.get("data") == "digits":
+        data = load_data(recipe.data, recipe, Progress())
+        shape, classes = data.shape, len(data.classes)
+    else:
+        side = recipe.images.size or (224 if from_hub else 32)
+        shape, classes = (recipe.images.channels or 3, side, side), 0
+    model = build_model(recipe.model, classes or (1000 if from_hub else 10), shape[0])
+    example = torch.zeros(2, *shape)
+    fit_classifier(model, recipe.model, example, classes)
+    return build_supernet(model, example, recipe), recipe, shape

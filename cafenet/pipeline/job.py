@@ -1,0 +1,77 @@
+"""A checked setup together with its locked run folder and its hardware."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from cafenet.data.batches import Batcher
+from cafenet.data.sets import Part
+from cafenet.errors import InputError
+from cafenet.pipeline.setup import Request, Setup, named_settings, set_up
+from cafenet.progress import Progress
+from cafenet.recipes.reading import flatten, validate
+from cafenet.runs.folder import MANIFEST, RunFolder
+from cafenet.runs.manifest import refuse_other_run
+from cafenet.runs.network_files import model_to_use
+from cafenet.runs.writer import RunWriter
+from cafenet.training.hardware import Hardware
+from cafenet.training.loop import Trainer
+from cafenet.training.ranks import Ranks, is_leader
+from flops.budget import format_count
+
+
+@dataclass(frozen=True)
+class Job:
+    setup: Setup
+    trainer: Trainer
+    writer: RunWriter
+
+    @cached_property
+    def search_parts(self) -> tuple[Part, Part]:
+        """The supernet's training images, and the validation images."""
+        train, validation = self.setup.search_split()
+        return train, validation.in_memory().to(self.trainer.hardware.device)
+
+
+@contextmanager
+def open_job(request: Request, folder: RunFolder, quiet: bool = False) -> Iterator[Job]:
+    """Nothing is written until the whole request has proved good."""
+    asked, progress = validate(named_settings(request)), Progress(quiet or not is_leader())
+    hardware = Hardware.choose(asked.device, asked.precision)
+    with ExitStack() as stack:
+        ranks = stack.enter_context(closing(Ranks(hardware.device)))
+        writer = stack.enter_context(closing(RunWriter(folder, ranks)))
+        writer.refuse_foreign()
+        setup = set_up(request, progress)
+        recipe, manifest, data = setup.recipe, setup.manifest, setup.data
+        least_batch = min(
+            recipe.supernet.batch_size, recipe.retrain.batch_size, len(data.train) // 2
+        )
+        if least_batch < 2 * ranks.size:
+            raise InputError(f"Batches of {least_batch} leave fewer than 2 images for each rank.")
+
+        writer.lock(recipe.tensorboard)
+        writer.read(lambda folder: refuse_other_run(folder, manifest))
+        hardware = hardware.suited_to(setup.model, setup.example)
+        if not writer.read(RunFolder.result):
+            writer.write_json(MANIFEST, manifest | {"hardware": str(hardware)})
+        setup = replace(setup, data=replace(data, train=data.train.to(hardware.device)))
+        progress.say(
+            f"{recipe.model}: {format_count(manifest['base']['flops'])} FLOPs (multiply-adds), "
+            f"budget {format_count(setup.budget)}, {len(setup.net.groups)} width groups; "
+            f"{len(data.train):,} training examples; {hardware}; writing to {folder.path}"
+        )
+        mean, std = manifest["input"]["mean"], manifest["input"]["std"]
+        batcher = Batcher(mean, std, hardware.device, hardware.memory_format)
+        yield Job(
+            setup, Trainer(hardware, batcher, recipe.augment, ranks, progress, writer), writer
+        )
+
+
+def continuing(folder: RunFolder, request: Request) -> Request:
+    """The stored run's settings, under those of `request`. The device is chosen anew."""
+    stored = flatten(folder.manifest()["recipe"])
+    settings = {key: value for key, value in stored.items() if key != "device"} | request.settings
+    given = request.settings.get("model") if request.model is None else request.model
+    return replace(request, settings=settings, model=model_to_use(stored["model"], given))

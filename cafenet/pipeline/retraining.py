@@ -1,0 +1,135 @@
+"""Train one set of widths as an ordinary model. Only here is the test set used."""
+
+import copy
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from cafenet.data.sources import digest
+from cafenet.pipeline.job import Job
+from cafenet.pipeline.scoring import Scorer
+from cafenet.pipeline.searching import ranking_measure
+from cafenet.pipeline.stages import first_supernet, search_widths
+from cafenet.seeding import derive_seed, seeded
+from cafenet.training.hardware import Hardware
+from cafenet.training.objective import Measure, accuracy, mean_over
+from cafenet.training.steps import DistillingStep, PlainStep, Step
+from cafenet.zoo.weights import reset_parameters
+from supernet.network import Supernet, Widths
+
+
+@dataclass(frozen=True)
+class Retrained:
+    network: nn.Module
+    """Of the first seed: on the CPU, in eval mode."""
+    summary: dict[str, Any]
+
+
+class Retrainer:
+    """Gives all networks the same recipe, and the same batches for the same seed."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._settings = job, job.setup.recipe.retrain
+        self._warned = False
+
+    def retrain(self, widths: Widths, is_winner: bool = False) -> Retrained:
+        setup, trainer = self._job.setup, self._job.trainer
+        networks, phases, results = [], [], []
+        for repeat in range(self._settings.seeds):
+            # Named by its widths, so that equal networks are trained once.
+            phases.append(f"retrain-{digest(dict(widths))[:8]}-{repeat + 1}")
+            seed = derive_seed(setup.recipe.seed, "retrain", repeat)
+            network = (
+                self._inherited(widths, is_winner)
+                if self._settings.inherit
+                else self._fresh(widths, seed)
+            )
+            step = self._step(trainer.hardware.place(network))
+            trainer.train(phases[-1], network, step, setup.data.train, self._settings, seed)
+            results.append(self._test(network))
+            networks.append(
+                Hardware(torch.device("cpu"), False, torch.contiguous_format).place(network)
+            )
+        summary = {
+            "widths": dict(widths),
+            "flops": setup.net.flops(widths),
+            "params": setup.net.params(widths),
+            **results[0],
+            "seeds": [
+                {"phase": phase, **result} for phase, result in zip(phases, results, strict=True)
+            ],
+        }
+        return Retrained(networks[0], summary)
+
+    def _fresh(self, widths: Widths, seed: int) -> nn.Module:
+        # From the untrained supernet, so that a parameter which is not reset has learnt nothing.
+        network = self._job.setup.net.extract(widths)
+        with seeded(seed):
+            missed = reset_parameters(network)
+        if missed and not self._warned:
+            self._warned = True
+            self._job.trainer.progress.say(
+                f"No reset_parameters reaches {', '.join(missed)}, so these keep their values."
+            )
+        return network
+
+    def _inherited(self, widths: Widths, is_winner: bool) -> nn.Module:
+        job, trainer = self._job, self._job.trainer
+        if is_winner:
+            found = search_widths(job)
+            return found.net.extract(widths, found.stages[-1]["pattern"])
+        settings = job.setup.recipe.search
+        scorer = Scorer(
+            self._first_supernet,
+            ranking_measure(job),
+            settings,
+            *job.search_parts,
+            trainer.hardware,
+            trainer.batcher,
+        )
+        best = scorer.score(widths, scorer.batch_count, screening=False)
+        return self._first_supernet.extract(widths, best.pattern)
+
+    @cached_property
+    def _first_supernet(self) -> Supernet:
+        return first_supernet(self._job)
+
+    @cached_property
+    def _teacher(self) -> nn.Module:
+        """The original; or, where its classifier is new, the original fine-tuned by the recipe."""
+        setup, trainer = self._job.setup, self._job.trainer
+        teacher = trainer.hardware.place(copy.deepcopy(setup.model))
+        if setup.has_new_classifier:
+            step = PlainStep(teacher, setup.objective.loss(self._settings.label_smoothing))
+            seed = derive_seed(setup.recipe.seed, "teacher")
+            trainer.train("retrain-teacher", teacher, step, setup.data.train, self._settings, seed)
+        teacher.eval()
+        return teacher
+
+    def _step(self, network: nn.Module) -> Step:
+        settings = self._settings
+        loss = self._job.setup.objective.loss(settings.label_smoothing)
+        if settings.distill:
+            return DistillingStep(
+                network, loss, self._teacher, settings.distill, settings.temperature
+            )
+        return PlainStep(network, loss)
+
+    def _test(self, network: nn.Module) -> dict[str, float]:
+        """In fp32, as the user will run it."""
+        setup, batcher = self._job.setup, self._job.trainer.batcher
+        measures: dict[str, Measure | None] = {
+            "test_accuracy": accuracy if setup.classifies else None,
+            "test_metric": setup.objective.own_metric,
+            "test_loss": setup.objective.own_loss,
+        }
+        network.eval()
+        size = setup.recipe.search.batch_size
+        return {
+            key: round(mean_over(network, batcher.plain(setup.data.test, size), measure), 4)
+            for key, measure in measures.items()
+            if measure
+        }

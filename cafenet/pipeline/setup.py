@@ -1,0 +1,210 @@
+"""Resolve a request into data, a model and a supernet. All bad input is refused here."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from cafenet.data.batches import Batcher, shrunk
+from cafenet.data.loading import DataSource, describe_data, load_data, pixel_statistics
+from cafenet.data.sets import Data, Part
+from cafenet.data.sources import digest
+from cafenet.errors import InputError, as_input_error
+from cafenet.pipeline.spaces import resolve_budget
+from cafenet.progress import Progress
+from cafenet.recipes.defaults import suited_defaults
+from cafenet.recipes.reading import Flat, validate
+from cafenet.recipes.schema import Recipe
+from cafenet.runs import FORMAT
+from cafenet.runs.manifest import versions
+from cafenet.runs.tensor_files import checksum
+from cafenet.seeding import seeded
+from cafenet.training.objective import Objective
+from cafenet.zoo.classifier import fit_classifier, logits_of
+from cafenet.zoo.sources import ModelSource, build_model, describe, is_from_hub
+from cafenet.zoo.weights import PRETRAINED, hub_normalisation, load_weights, reset_parameters
+from supernet.network import Supernet
+from supernet.tracing import throwaway
+
+_LEAST_EXAMPLES = 8
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for. `model` and `data`, where given, win over the settings."""
+
+    settings: Flat
+    model: ModelSource | None = None
+    data: DataSource | None = None
+    objective: Objective = field(default_factory=Objective)
+
+
+@dataclass(frozen=True)
+class Setup:
+    recipe: Recipe
+    objective: Objective
+    data: Data
+    model: nn.Module
+    has_new_classifier: bool
+    classifies: bool
+    """Whether the first output has one logit for each class, so that accuracy is defined."""
+    net: Supernet
+    """The first supernet, untrained. Each phase works on a copy."""
+    example: torch.Tensor
+    budget: int
+    manifest: dict[str, Any]
+
+    def search_split(self) -> tuple[Part, Part]:
+        """The images that train the supernet, and those that score candidates."""
+        images, train = self.recipe.images, self.data.train
+        count = min(images.max_validation, round(len(train) * images.validation_share))
+        return train.split(max(2, count), self.recipe.seed)
+
+
+def named_settings(request: Request) -> Flat:
+    settings = dict(request.settings)
+    if request.model is not None:
+        settings["model"] = describe(request.model)
+    if request.data is not None:
+        settings["data"] = describe_data(request.data)
+    elif isinstance(settings.get("data"), str):
+        settings["data"] = describe_data(settings["data"])
+    if isinstance(weights := settings.get("weights"), str) and weights != PRETRAINED:
+        settings["weights"] = str(Path(weights).expanduser().absolute())
+    return settings
+
+
+def set_up(request: Request, progress: Progress) -> Setup:
+    recipe, data = _recipe_and_data(request, progress)
+    batcher = Batcher(recipe.images.mean or [], recipe.images.std or [], torch.device("cpu"))
+    inputs, labels = data.train.take(torch.arange(2)).sample(2)
+    example = batcher.normalise(inputs)
+    model, is_new = _model(request, recipe, data, example, progress)
+    with torch.no_grad():
+        outputs = throwaway(model).eval()(example.clone())
+    classifies = logits_of(outputs).shape == (len(example), len(data.classes))
+    _check_objective(request.objective, outputs, labels)
+    if recipe.search.metric == "accuracy" and not (classifies or request.objective.own_metric):
+        raise InputError("These outputs have no accuracy. Give metric=, or search by loss.")
+    _check_small_images(recipe, model, example)
+    net = build_supernet(model, example, recipe)
+    if not any(len(group.legal_widths()) > 1 for group in net.groups):
+        reasons = "".join(f"\n  {layer}: {why}" for layer, why in list(net.frozen.items())[:10])
+        raise InputError(f"{recipe.model} has nothing to search: no width can change.{reasons}")
+    budget = resolve_budget(net, recipe)
+    manifest = _manifest(recipe, request.objective, data, model, net, budget)
+    return Setup(
+        recipe, request.objective, data, model, is_new, classifies, net, example, budget, manifest
+    )
+
+
+def build_supernet(model: nn.Module, example: torch.Tensor, recipe: Recipe) -> Supernet:
+    space = recipe.space
+    with as_input_error():
+        return Supernet(
+            model,
+            example,
+            space.offset,
+            space.align,
+            space.widen,
+            bin_size=recipe.search.last_bin_size,
+            freeze=space.freeze,
+            sort_channels=bool(recipe.weights),
+        )
+
+
+def _recipe_and_data(request: Request, progress: Progress) -> tuple[Recipe, Data]:
+    settings = named_settings(request)
+    if is_from_hub(validate(settings).model):
+        settings.setdefault("images.channels", 3)
+    recipe = validate(settings)
+    data = load_data(recipe.data if request.data is None else request.data, recipe, progress)
+    if len(data.train) < _LEAST_EXAMPLES:
+        raise InputError(f"A run needs {_LEAST_EXAMPLES} training examples, not {len(data.train)}.")
+    if not data.classes and not request.objective.own_loss:
+        raise InputError("The labels are no class indices, so the run needs your own loss=.")
+    if len(data.classes) == 1:
+        raise InputError(
+            f"The data has only the class {data.classes[0]!r}, and needs at least two."
+        )
+
+    settings = suited_defaults(data, pretrained=bool(recipe.weights)) | settings
+    recipe = validate(settings)
+    has_pixels = data.train.sample(1)[0].dtype == torch.uint8
+    mean, std = pixel_statistics(data)
+    if has_pixels and recipe.weights and is_from_hub(recipe.model) and data.shape[0] == 3:
+        mean, std = hub_normalisation(recipe.model) or (mean, std)
+    for key, measured in (("images.mean", mean), ("images.std", std)):
+        if len(settings.setdefault(key, measured)) != data.shape[0]:
+            raise InputError(f"{key} needs {data.shape[0]} values, one for each channel.")
+    return validate(settings), data
+
+
+def _model(
+    request: Request, recipe: Recipe, data: Data, example: torch.Tensor, progress: Progress
+) -> tuple[nn.Module, bool]:
+    """The model with its starting weights, and whether its classifier is new."""
+    source = recipe.model if request.model is None else request.model
+    # With their own loss, only the user knows what the outputs mean.
+    classes = 0 if request.objective.own_loss else len(data.classes)
+    with seeded(recipe.seed, "model"):
+        model = build_model(source, len(data.classes), data.shape[0])
+        if isinstance(source, nn.Module) and not recipe.weights:
+            progress.say(
+                'Starting from new weights. To keep the model\'s, give weights="pretrained".'
+            )
+            reset_parameters(model)
+        classifier, is_new = fit_classifier(model, recipe.model, example, classes)
+        if recipe.weights:
+            loaded = load_weights(model, recipe.model, recipe.weights, classifier)
+            is_new = is_new if loaded is None else not loaded
+    if is_new:
+        progress.say(
+            f"The classifier {classifier} is new, for the data's {len(data.classes)} classes."
+        )
+    return model, is_new
+
+
+def _check_objective(objective: Objective, outputs: Any, labels: torch.Tensor) -> None:
+    for role, measure in (("loss", objective.own_loss), ("metric", objective.own_metric)):
+        if measure is not None:
+            problem = f"{role}(outputs, labels) must return one number, but fails"
+            with as_input_error(problem, Exception), torch.no_grad():
+                float(measure(outputs, labels))
+
+
+def _check_small_images(recipe: Recipe, model: nn.Module, example: torch.Tensor) -> None:
+    for section in ("supernet", "retrain"):
+        if getattr(recipe, section).small_images:
+            problem = f"{recipe.model} takes no smaller images, so set {section}.small_images=0"
+            with as_input_error(problem, Exception), torch.no_grad():
+                throwaway(model).eval()(shrunk(example))
+
+
+def _manifest(
+    recipe: Recipe, objective: Objective, data: Data, model: nn.Module, net: Supernet, budget: int
+) -> dict[str, Any]:
+    whole, state = net.uniform(1.0), model.state_dict()
+    layers = [type(module).__name__ for module in model.modules()]
+    return {
+        "format": FORMAT,
+        "recipe": recipe.model_dump(),
+        "identity": {
+            "model": digest(
+                layers, [(name, tuple(tensor.shape)) for name, tensor in state.items()]
+            ),
+            "weights": checksum(state) if recipe.weights else None,
+            "data": data.fingerprint,
+            "budget": budget,
+            "loss": objective.own_loss and describe(objective.own_loss),
+            "metric": objective.own_metric and describe(objective.own_metric),
+        },
+        "input": {"shape": list(data.shape), "mean": recipe.images.mean, "std": recipe.images.std},
+        "classes": data.classes,
+        "test_images": len(data.test),
+        "base": {"widths": whole, "flops": net.flops(whole), "params": net.params(whole)},
+        "frozen": net.frozen,
+        "versions": versions(),
+    }

@@ -1,0 +1,1 @@
+"""The self-contained HTML report, and the verdict that the command line shares with it."""

@@ -1,0 +1,78 @@
+"""Gather what run folders hold into one page that needs no other file."""
+
+import base64
+import io
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+
+from cafenet.files import write_bytes
+from cafenet.recipes.reading import flatten
+from cafenet.report import figures
+from cafenet.report.verdict import comparison_table, verdict
+from cafenet.runs.folder import CANDIDATES, METRICS, RunFolder
+from flops.budget import format_count
+
+
+def write_report(folders: Sequence[RunFolder], path: Path) -> None:
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters["count"] = format_count
+    runs = [_run_section(folder) for folder in folders]
+    differing = [
+        key for key in runs[0]["recipe"] if len({str(run["recipe"].get(key)) for run in runs}) > 1
+    ]
+    page = environment.get_template("report.html").render(runs=runs, differing=differing)
+    write_bytes(path, page.encode(errors="replace"))
+
+
+def _run_section(folder: RunFolder) -> dict[str, Any]:
+    manifest, result, stages = folder.manifest(), folder.result(), folder.stages()
+    candidates, metrics = folder.lines(CANDIDATES), folder.lines(METRICS)
+    score = (
+        "minus validation loss"
+        if manifest["recipe"]["search"]["metric"] == "loss"
+        else "validation score"
+    )
+    drawn: dict[str, Figure] = {}
+    if result:
+        networks = {role: result[role] for role in ("base", "uniform", "searched")}
+        drawn["Widths of each group"] = figures.widths_figure(networks)
+    if candidates:
+        drawn["Candidates by FLOPs and score"] = figures.candidates_figure(
+            candidates, stages, score
+        )
+        drawn["Progress of the search"] = figures.progress_figure(candidates, score)
+    if metrics:
+        drawn["Training curves"] = figures.training_figure(metrics, result)
+    comparisons = {"": result, **result.get("edited", {})} if result else {}
+    return {
+        "name": folder.path.resolve().name,
+        "manifest": manifest,
+        "recipe": flatten(manifest["recipe"]),
+        "result": result,
+        "stages": stages,
+        "comparisons": [
+            {
+                "name": name,
+                "verdict": verdict(each, manifest["test_images"]),
+                "table": comparison_table(each),
+            }
+            for name, each in comparisons.items()
+        ],
+        "figures": {title: _as_data_url(figure) for title, figure in drawn.items()},
+    }
+
+
+def _as_data_url(figure: Figure) -> str:
+    picture = io.BytesIO()
+    # A layer name may have letters that the font lacks. The table of widths still shows them.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        figure.savefig(picture, format="png", dpi=140)
+    return f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"

@@ -1,0 +1,88 @@
+"""Searched against uniform against base, and whether the difference is more than noise."""
+
+import math
+from statistics import mean, stdev, variance
+from typing import Any
+
+from scipy import stats
+
+from flops.budget import format_count
+
+_MEASURES = {
+    "test_accuracy": "test accuracy",
+    "test_metric": "test metric",
+    "test_loss": "test loss",
+}
+_CONFIDENCE = 0.95
+
+
+def comparison_table(result: dict[str, Any]) -> list[list[str]]:
+    """A header and a row for each network."""
+    measures = [key for key in _MEASURES if key in result["searched"]]
+    header = ["network", *map(_MEASURES.__getitem__, measures), "FLOPs", "parameters", "latency"]
+    rows = [
+        [
+            _label(result, role),
+            *(_measured(result[role], key) for key in measures),
+            format_count(result[role]["flops"]),
+            format_count(result[role]["params"]),
+            f"{result['latency_ms'][role]:.2f} ms",
+        ]
+        for role in ("base", "uniform", "searched")
+    ]
+    return [header, *rows]
+
+
+def verdict(result: dict[str, Any], test_images: int) -> str:
+    searched, uniform, name = result["searched"], result["uniform"], _label(result, "searched")
+    if searched["widths"] == uniform["widths"]:
+        return f"The {name} widths are the uniform ones."
+    if "test_accuracy" not in searched:
+        return "These outputs have no accuracy, so the noise of their difference is not estimated."
+    ours, theirs = _values(searched, "test_accuracy"), _values(uniform, "test_accuracy")
+    gain = mean(ours) - mean(theirs)
+    noises = {f"the test set (±{(n := _test_noise(ours, theirs, test_images)):.2f} points)": n}
+    if len(ours) > 1:
+        noises[f"the {len(ours)} seeds (±{(n := _seed_noise(ours, theirs)):.2f} points)"] = n
+    within = [source for source, noise in noises.items() if abs(gain) <= noise]
+    relation = (
+        f"{abs(gain):.2f} points {'above' if gain > 0 else 'below'}" if gain else "level with"
+    )
+    return (
+        f"The {name} network is {relation} the uniform one. That is "
+        f"{'within' if within else 'beyond'} the noise of {' and of '.join(within or noises)}."
+        + (
+            " One seed does not show the noise of training; retrain.seeds does."
+            if len(ours) == 1
+            else ""
+        )
+    )
+
+
+def _label(result: dict[str, Any], role: str) -> str:
+    return "edited" if role == "searched" and result["widths_from"] == "file" else role
+
+
+def _values(network: dict[str, Any], key: str) -> list[float]:
+    return [seed[key] for seed in network.get("seeds", [])]
+
+
+def _measured(network: dict[str, Any], key: str) -> str:
+    values = _values(network, key)
+    if not values:
+        return "not trained"
+    style, unit = (".2f", "%") if key == "test_accuracy" else (".4g", "")
+    return f"{mean(values):{style}}{unit}" + (f" ± {stdev(values):{style}}" if values[1:] else "")
+
+
+def _test_noise(first: list[float], second: list[float], images: int) -> float:
+    """Half of the Agresti-Caffo interval of two proportions. Shared errors make it cautious."""
+    shares = [(mean(values) / 100 * images + 1) / (images + 2) for values in (first, second)]
+    error = math.sqrt(sum(share * (1 - share) for share in shares) / (images + 2))
+    return float(100 * error * stats.norm.ppf((1 + _CONFIDENCE) / 2))
+
+
+def _seed_noise(first: list[float], second: list[float]) -> float:
+    """Half of Student's interval for the difference of two means."""
+    error = math.sqrt((variance(first) + variance(second)) / len(first))
+    return float(error * stats.t.ppf((1 + _CONFIDENCE) / 2, 2 * len(first) - 2))
