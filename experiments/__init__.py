@@ -1,0 +1,1 @@
+"""Benchmarks and studies. Each module is one command: `python -m experiments.NAME --help`."""
