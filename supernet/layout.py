@@ -145,7 +145,7 @@ def _select(
         if isinstance(selection, slice):
             if selection.stop - selection.start != tensor.shape[dim]:
                 tensor = tensor.narrow(dim, selection.start, selection.stop - selection.start)
-        elif tensor.ndim == 4 and tensor.stride(1) == 1:
+        elif tensor.ndim == 4 and tensor.stride(1) == 1 < tensor.stride(2):
             # Gathering in memory order keeps a channels-last weight channels-last.
             gathered = tensor.permute(0, 2, 3, 1).index_select((0, 3, 1, 2)[dim], selection)
             tensor = gathered.permute(0, 3, 1, 2)

@@ -107,7 +107,10 @@ class Operation:
 
     def produce(self, weight: Value, dim: int) -> None:
         """This dimension of the output is the width of the layer that owns `weight`."""
-        layer = weight.name.rpartition(".")[0] if weight.name else self.call.module
+        layer, _, key = (weight.name or "").rpartition(".")
+        # A tied weight has several owners, and the one that makes the call is meant.
+        if not weight.name or self._weights.get(f"{self.call.module}.{key}") is weight:
+            layer = self.call.module
         size = self.size(self.output, dim)
         self._graph.producers.append(Producer(layer or weight.name or "model", size, self.call))
 

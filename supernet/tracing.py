@@ -46,6 +46,8 @@ def trace_model(model: nn.Module, example_input: Any) -> TracedModel:
         if not trace.outputs:
             raise ValueError("The model returns no tensor, so its outputs cannot be kept whole.")
     graph = _follow_channels(model, list(traces.values()), weights)
+    if not all(call.outputs[0].from_input for call in graph.products):
+        _mark_what_grows_with_the_batch(model, inputs, traces[False])
     followed = sum(
         torch.Size(size if isinstance(size, int) else len(size) for size in sizes).numel()
         for call in traces[False].calls
@@ -80,6 +82,14 @@ def _pair_of_examples(inputs: Inputs, device: torch.device) -> Inputs:
         return tensor.to(device)
 
     return inputs.map(pair)
+
+
+def _mark_what_grows_with_the_batch(model: nn.Module, inputs: Inputs, trace: Trace) -> None:
+    """A position code made from the input's shape alone still costs FLOPs for each example."""
+    more = inputs.map(lambda tensor: tensor[[0, 1, 0]] if tensor.shape[:1] == (BATCH,) else tensor)
+    for call, other in zip(trace.calls, run(throwaway(model), more, False).calls, strict=False):
+        if call.target == other.target and call.outputs[0].shape != other.outputs[0].shape:
+            call.outputs[0].from_input = True
 
 
 def _follow_channels(

@@ -41,9 +41,11 @@ def verdict(result: dict[str, Any], test_images: int) -> str:
         return "These outputs have no accuracy, so the noise of their difference is not estimated."
     ours, theirs = _values(searched, "test_accuracy"), _values(uniform, "test_accuracy")
     gain = mean(ours) - mean(theirs)
-    noises = {f"the test set (±{(n := _test_noise(ours, theirs, test_images)):.2f} points)": n}
+    noise = _test_noise(ours, theirs, test_images)
+    noises = {f"the test set (±{noise:.2f} points)": noise}
     if len(ours) > 1:
-        noises[f"the {len(ours)} seeds (±{(n := _seed_noise(ours, theirs)):.2f} points)"] = n
+        noise = _seed_noise(ours, theirs)
+        noises[f"the {len(ours)} seeds (±{noise:.2f} points)"] = noise
     within = [source for source, noise in noises.items() if abs(gain) <= noise]
     relation = (
         f"{abs(gain):.2f} points {'above' if gain > 0 else 'below'}" if gain else "level with"

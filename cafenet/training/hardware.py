@@ -2,11 +2,13 @@
 
 import copy
 import os
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from cafenet.errors import as_input_error
@@ -55,14 +57,29 @@ class Hardware:
         # The cache would keep a copy of every slice of every weight until the block ends.
         return torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False)
 
+    @contextmanager
+    def training(self, model: nn.Module) -> Iterator[None]:
+        """Train mode, in which strided 1x1 convolutions on the CPU subsample their input first.
+
+        With few input channels, oneDNN's channels-last kernel for their weight gradient writes
+        past its buffer, and then crashes, hangs or is silently wrong.
+        """
+        with ExitStack() as undo:
+            for layer in model.train().modules():
+                if self.device.type == "cpu" and _is_strided_pointwise(layer):
+                    undo.enter_context(layer.register_forward_pre_hook(_subsampler(layer.stride)))
+                    undo.callback(setattr, layer, "stride", layer.stride)
+                    layer.stride = (1, 1)
+            yield
+
     def __str__(self) -> str:
         layout = ", channels-last" if self.memory_format == torch.channels_last else ""
         return f"{self.device}, {'bf16' if self.bf16 else 'fp32'}{layout}"
 
     def _trains(self, model: nn.Module, example: torch.Tensor) -> bool:
+        placed = self.place(copy.deepcopy(model))
         try:
-            with seeded(0), self.autocast():
-                placed = self.place(copy.deepcopy(model)).train()
+            with seeded(0), self.training(placed), self.autocast():
                 outputs = placed(
                     example.to(self.device, memory_format=self.memory_format, copy=True)
                 )
@@ -70,6 +87,17 @@ class Hardware:
         except RuntimeError:
             return False
         return True
+
+
+def _is_strided_pointwise(layer: nn.Module) -> TypeGuard[nn.Conv2d]:
+    if not isinstance(layer, nn.Conv2d):
+        return False
+    return layer.kernel_size == (1, 1) != layer.stride and layer.padding in ((0, 0), "valid")
+
+
+def _subsampler(stride: tuple[int, ...]) -> Callable[..., torch.Tensor]:
+    # Indexing would take a channels-first gradient back, which slows the layers before it.
+    return lambda layer, inputs: F.avg_pool2d(inputs[0], 1, stride)
 
 
 def _computes_in_bf16(device: torch.device) -> bool:

@@ -60,8 +60,8 @@ class Trainer:
             return
         per_epoch = steps_per_epoch(part, settings.batch_size)
         total, share = per_epoch * settings.epochs, (self.ranks.rank, self.ranks.size)
-        model.train()
-        with self.progress.task(f"Training {name}", total, done * per_epoch) as advance:
+        task = self.progress.task(f"Training {name}", total, done * per_epoch)
+        with self.hardware.training(model), task as advance:
             for epoch in range(done, settings.epochs):
                 started, rng = time.perf_counter(), np.random.default_rng(derive_seed(seed, epoch))
                 losses, status = torch.zeros(per_epoch, device=self.hardware.device), ""

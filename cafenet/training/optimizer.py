@@ -70,7 +70,7 @@ class Optimizer:
             else:
                 (self._matrices if parameter.ndim > 1 else vectors).append(parameter)
         decay = settings.weight_decay if decay_unused else 0.0
-        groups = [{"params": self._matrices, "weight_decay": decay}, {"params": vectors}]
+        groups: Any = [{"params": self._matrices, "weight_decay": decay}, {"params": vectors}]
         self._parts: list[torch.optim.Optimizer] = [
             torch.optim.AdamW(groups, settings.lr, weight_decay=0.0, fused=True)
             if settings.optimizer == "adamw"

@@ -48,16 +48,20 @@ def elementwise(op: Operation) -> None:
 
 
 @rule_for("new_empty new_zeros new_ones new_full new_tensor")
-def borrows_dtype(op: Operation, first: int = 0) -> None:
-    for value in op.inputs[first : first + 1]:
-        for dim in range(value.ndim):
-            op.read(value, dim)
+def borrows_dtype(op: Operation) -> None:
+    _ignore(op, op.inputs[:1])
 
 
 @rule_for("to type_as")
 def cast(op: Operation) -> None:
     carry_all_but(op, [])
-    borrows_dtype(op, first=1)
+    _ignore(op, op.inputs[1:2])
+
+
+def _ignore(op: Operation, values: Sequence[Value]) -> None:
+    for value in values:
+        for dim in range(value.ndim):
+            op.read(value, dim)
 
 
 def _spatial(count: int) -> None:
