@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 import cafenet
 from supernet.recording import tensors_in
@@ -18,10 +20,9 @@ from supernet.recording import tensors_in
 def randomise(model: nn.Module, seed: int = 0) -> nn.Module:
     """Distinct values everywhere, which takes float64, at a scale that carries a signal."""
     generator = torch.Generator().manual_seed(seed)
+    parameters = dict(model.named_parameters())
     for name, tensor in model.double().state_dict().items():
-        if tensor.is_floating_point() and (
-            name in dict(model.named_parameters()) or "running_" in name
-        ):
+        if tensor.is_floating_point() and (name in parameters or "running_" in name):
             noise = torch.rand(tensor.shape, generator=generator, dtype=torch.float64)
             if tensor.squeeze().ndim > 1:
                 tensor.copy_((2 * noise - 1) * (3 / tensor[0].numel()) ** 0.5)
@@ -43,6 +44,17 @@ def cut_error(
             )
             full.detach().mul_(values[nearest] == full)
     return difference(zeroed(example), small(example))
+
+
+def counted_flops(model: nn.Module, example: torch.Tensor) -> int:
+    """torch's own count. With gradients on, attention takes no fused path that it would miss."""
+    with (
+        torch.enable_grad(),
+        sdpa_kernel(SDPBackend.MATH),
+        FlopCounterMode(display=False) as counter,
+    ):
+        model(example)
+    return counter.get_total_flops() // 2
 
 
 def difference(expected: Any, actual: Any) -> float:

@@ -9,11 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
 import cafenet
-from experiments.cut_check import cut_error, difference, randomise
+from experiments.cut_check import counted_flops, cut_error, difference, randomise
 from flops.budget import format_count
 
 TORCHVISION = """
@@ -35,17 +33,6 @@ MODELS = [f"torchvision:{name}" for name in TORCHVISION.split()] + [
 PAGE = Path(__file__).parent.parent / "docs" / "models.md"
 MARK = "<!-- Below this line, `python -m experiments.supported_models` writes the page. -->"
 TOLERANCE = 1e-6
-
-
-def counted_flops(model: torch.nn.Module, example: torch.Tensor) -> int:
-    """torch's own count. With gradients on, attention takes no fused path that it would miss."""
-    with (
-        torch.enable_grad(),
-        sdpa_kernel(SDPBackend.MATH),
-        FlopCounterMode(display=False) as counter,
-    ):
-        model(example)
-    return counter.get_total_flops() // 2
 
 
 @torch.no_grad()
