@@ -1,0 +1,38 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import cafenet
+from cafenet.data.batches import Batcher
+from cafenet.data.sets import InMemory, Part
+from cafenet.pipeline.scoring import Scorer
+from cafenet.recipes.schema import SearchSettings
+from cafenet.training.hardware import Hardware
+from tests.support import chain
+
+
+def minus_loss(outputs, labels):
+    return -F.cross_entropy(outputs, labels)
+
+
+@pytest.mark.parametrize("kind", ["racing", "exhaustive"])
+@torch.no_grad()
+def test_widths_score_as_their_best_pattern_on_its_own_statistics(kind):
+    labels, cpu = torch.arange(16) % 3, torch.device("cpu")
+    train, validation = torch.randn(16, 3, 4, 4) + 3, torch.randn(16, 3, 4, 4)
+    net, widths = cafenet.Supernet(chain(3, 32, 32), train, bin_size=8), {"0.0": 16, "1.0": 24}
+
+    by_hand = []
+    for pattern in range(3):
+        small = net.extract(widths, pattern).train()
+        if kind == "exhaustive":
+            torch.optim.swa_utils.update_bn([train], small)
+            small.eval()
+        by_hand.append(minus_loss(small(validation), labels).item())
+
+    parts = [Part.whole(InMemory(images, labels), labels) for images in (train, validation)]
+    settings, hardware = SearchSettings(scorer=kind, batch_size=16), Hardware(cpu, bf16=False)
+    scorer = Scorer(net, minus_loss, settings, *parts, hardware, Batcher([], [], cpu))
+    score = scorer.score(widths, batches=1, screening=False)
+    assert score.value == pytest.approx(max(by_hand), rel=1e-4)
+    assert score.pattern == by_hand.index(max(by_hand))

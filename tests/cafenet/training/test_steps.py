@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import cafenet
+from cafenet.recipes.schema import TrainingSettings
+from cafenet.training.optimizer import Optimizer, rate_factor
+from cafenet.training.ranks import Ranks
+from cafenet.training.steps import DistillingStep, MinMinStep
+from tests.support import chain
+
+WIDTHS = {"0.0": 24}
+BINS_OF_PATTERN = [[1, 1, 1, 0], [1, 1, 0, 1], [1, 0, 1, 1]]
+
+
+def batch_and_net(seed=0):
+    torch.manual_seed(seed)
+    images, labels = torch.randn(8, 3, 4, 4), torch.arange(8) % 3
+    return images, labels, cafenet.Supernet(chain(3, 32), images, bin_size=8)
+
+
+def test_only_the_pattern_of_least_loss_gets_gradients():
+    winners = set()
+    for seed in range(8):
+        images, labels, net = batch_and_net(seed)
+        losses = [F.cross_entropy(net.extract(WIDTHS, each)(images), labels) for each in range(3)]
+        winner = int(torch.stack(losses).argmin())
+        step = MinMinStep(net, F.cross_entropy, lambda rng: WIDTHS, Ranks(torch.device("cpu")))
+        loss = step(images, labels, np.random.default_rng(0))
+        loss.backward()
+        torch.testing.assert_close(loss, losses[winner])
+        used = net.model[0][0].weight.grad.reshape(4, -1).any(dim=1)
+        assert used.tolist() == BINS_OF_PATTERN[winner]
+        winners.add(winner)
+    assert len(winners) > 1
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon"])
+@pytest.mark.parametrize("decay_unused", [False, True])
+def test_unused_channels_decay_only_on_request(optimizer, decay_unused):
+    images, labels, net = batch_and_net()
+    weight = net.model[0][0].weight
+    before = weight.detach().clone()
+    F.cross_entropy(net(images, WIDTHS), labels).backward()
+    Optimizer(net, TrainingSettings(optimizer=optimizer), decay_unused).step(1.0)
+    assert not torch.equal(weight[:24], before[:24])
+    assert (weight[24:].norm() < before[24:].norm()) == decay_unused
+
+
+def test_the_rate_warms_up_and_decays():
+    linear, cosine = (TrainingSettings(warmup=0.2, decay=decay) for decay in ("linear", "cosine"))
+    steps = (0, 1, 2, 4, 6)
+    assert [rate_factor(step, 10, linear) for step in steps] == [0.5, 1, 1, 0.75, 0.5]
+    assert rate_factor(4, 10, cosine) == pytest.approx(0.8536, abs=1e-4)
+
+
+def test_distillation_costs_nothing_only_for_a_copy_of_the_teacher():
+    images, labels, _ = batch_and_net()
+    teacher, stranger = chain(3, 8), chain(3, 8)
+    same, other = (
+        DistillingStep(student, F.cross_entropy, teacher, 1.0, 2.0)(images, labels, None).item()
+        for student in (teacher, stranger)
+    )
+    assert abs(same) < 1e-6 < 1e-3 < other

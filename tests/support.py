@@ -1,0 +1,117 @@
+"""Small models, small data and the checks that several test files share."""
+
+import json
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+import cafenet
+from cafenet.data.loading import load_data
+from cafenet.progress import Progress
+from cafenet.recipes.reading import flatten, validate
+from experiments.cut_check import counted_flops, cut_error, difference, randomise
+
+ROOT = Path(__file__).parent.parent
+TINY = ROOT / "tests" / "tiny.toml"
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    def refuses(self, *causes):
+        assert self.status == 2, self
+        assert self.err.count("Error: ") == 1, self.err
+        assert "Training" not in self.err
+        for cause in causes:
+            assert str(cause) in self.err
+        return True
+
+
+def stripe_images(count, seed=0, side=8):
+    """Three classes that a mirror keeps apart: noise with rows, with columns, or alone."""
+    labels = np.arange(count) % 3
+    pixels = np.random.default_rng(seed).integers(0, 96, (count, side, side, 3), dtype=np.uint8)
+    pixels[labels == 0, ::2] += 150
+    pixels[labels == 1, :, ::2] += 150
+    return pixels, labels
+
+
+def write_stripes(path, **replaced):
+    (x_train, y_train), (x_test, y_test) = stripe_images(96), stripe_images(30, seed=1)
+    arrays = {"x_train": x_train, "y_train": y_train, "x_test": x_test, "y_test": y_test}
+    np.savez(path, **arrays | replaced)
+    return path
+
+
+def load(source, **settings):
+    return load_data(source, validate(flatten(settings)), Progress(quiet=True))
+
+
+def pixels_and_labels(part):
+    inputs, labels = part.sample(len(part))
+    return inputs.numpy(), labels.tolist()
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text(encoding="utf-8"))
+
+
+def file_contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def conv(inputs, outputs, kernel=1, **options):
+    layer = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, **options)
+    return nn.Sequential(layer, nn.BatchNorm2d(outputs), nn.SiLU())
+
+
+class Wired(nn.Module):
+    """`first` makes 16 channels, `wiring(self, x)` makes `width`, and `last` reads those."""
+
+    def __init__(self, wiring, width=16, **parts):
+        super().__init__()
+        self.wiring, self.first = wiring, conv(3, 16, 3)
+        for name, part in parts.items():
+            setattr(self, name, part)
+        self.last, self.head = conv(width, 24), nn.Linear(24, 5)
+
+    def forward(self, images):
+        return self.head(self.last(self.wiring(self, self.first(images))).mean((2, 3)))
+
+
+def chain(*widths):
+    layers = [conv(inputs, outputs, 3) for inputs, outputs in pairwise(widths)]
+    pooling = [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    return nn.Sequential(*layers, *pooling, nn.Linear(widths[-1], 3))
+
+
+def searchable_layers(net):
+    return {layer for group in net.groups for layer in group.layers}
+
+
+@torch.no_grad()
+def assert_right_cuts(model, example, seeds=(0, 1), **options):
+    """Costs against torch's count; outputs against the full model with dropped weights zeroed."""
+    net = randomise(cafenet.Supernet(model, example, **options))
+    example = example.double()
+    for seed in seeds:
+        widths = net.sample(seed)
+        small = net.extract(widths).eval()
+        assert net.flops(widths) * len(example) == counted_flops(small, example)
+        assert net.params(widths) == sum(parameter.numel() for parameter in small.parameters())
+        # Zeroing a channel is not dropping it where a layer normalises across channels.
+        unmixed = widths | {group.name: group.max_width for group in net.groups if group.mixed}
+        for training in (True, False):
+            net.train(training)
+            for pattern in range(net.patterns):
+                extracted = net.extract(widths, pattern)(example)
+                assert difference(extracted, net(example, widths, pattern)) < 1e-9
+                assert cut_error(net, example, unmixed, pattern) < 1e-7
+    return net
