@@ -55,7 +55,9 @@ def widths_of(net: cafenet.Supernet, key: str) -> dict[str, int]:
 def read_table(path: Path) -> dict[str, dict[str, float]]:
     with path.open(newline="") as file:
         rows = {row.pop("key"): row for row in csv.DictReader(file)}
-    return {key: {name: float(cell) for name, cell in row.items()} for key, row in rows.items()}
+    return {
+        key: {name: float(cell or "nan") for name, cell in row.items()} for key, row in rows.items()
+    }
 
 
 def main() -> None:

@@ -123,7 +123,9 @@ def _follow_channels(
 
 def _dispatched_flops(model: nn.Module, inputs: Inputs) -> int:
     """Counted below the Python calls, where attention and TorchScript hide their products."""
-    counted = throwaway(model)
+    # The counter fails on a view of a trainable parameter, such as an expanded class token.
+    constants = {id(each): nn.Parameter(each.detach(), False) for each in model.parameters()}
+    counted = copy.deepcopy(model, constants)
     counted.eval()
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)

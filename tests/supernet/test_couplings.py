@@ -210,6 +210,14 @@ KINDS = {
         ),
         "first.0 a",
     ),
+    "learnt token": (
+        lambda: Wired(
+            lambda m, x: x + m.a(m.token.expand(len(x), -1, -1, -1)),
+            token=nn.Parameter(torch.ones(1, 16, 1, 1)),
+            a=nn.Tanh(),
+        ),
+        "first.0",
+    ),
     "einsum": (
         lambda: Wired(
             lambda m, x: torch.einsum("nchw,oc->nohw", x, m.a.weight),
