@@ -9,9 +9,10 @@ from torch import nn
 
 from cafenet.data.loading import DataSource
 from cafenet.pipeline.job import open_job
-from cafenet.pipeline.results import retrain_winner
+from cafenet.pipeline.results import retrain_subject
 from cafenet.pipeline.setup import Request
 from cafenet.pipeline.stages import search_widths
+from cafenet.pipeline.subjects import searched_subjects
 from cafenet.recipes.reading import flatten, layered_settings
 from cafenet.runs.folder import RunFolder, default_out
 from cafenet.runs.network_files import load_network
@@ -43,7 +44,8 @@ def run(
         recipe: A bundled name or a TOML file. The other arguments override it.
         model: A module, a factory or a name. A module is left unchanged.
         data: A name, a path, or a pair of torch data sets: (train, test).
-        budget: Multiply-adds per example ("30M"), or a share of the model's ("50%").
+        budget: Multiply-adds per example ("30M"), a share of the model's ("50%"), or limits by
+            name ("flops=50%,params=200k,latency=2ms").
         out: The run folder. By default, one under `runs/`.
         seed: Decides all splits, weights and draws.
         weights: A state dict file, or "pretrained" for the hub's weights or the module's own.
@@ -69,9 +71,9 @@ def run(
 
 def run_request(request: Request, folder: RunFolder, quiet: bool = False) -> dict[str, Any]:
     with open_job(request, folder, quiet) as job:
-        if not job.writer.read(RunFolder.result):
+        if len(job.writer.read(RunFolder.stages)) < job.setup.recipe.search.stages:
             search_widths(job)
-        return retrain_winner(job)
+        return retrain_subject(job, searched_subjects(job)[0])
 
 
 def load(
@@ -82,7 +84,7 @@ def load(
     Args:
         run: A run folder, or a safetensors export.
         model: The original module or its factory, where the class is your own. Left unchanged.
-        network: "searched", "uniform", or another name under the run's `networks/`.
+        network: "searched" (the first result), "uniform", or a name such as "front-3".
     """
     path = Path(run).expanduser()
     return load_network(

@@ -4,14 +4,30 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 from math import prod
+from typing import Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 CONSTANT = -1
 
 Extent = Mapping[int, int]
 """The size of one dimension: {group index or CONSTANT: positions per unit of that group}."""
+
+
+class CostModel(Protocol):
+    """A cost that never falls as a width grows."""
+
+    def __call__(self, widths: ArrayLike) -> float: ...
+
+    def sensitivities(self, widths: ArrayLike) -> list[float]: ...
+
+
+def padded_factors(monomials: Sequence[tuple[int, ...]]) -> NDArray[np.int64]:
+    """One column of group indices for each monomial, filled up with CONSTANT."""
+    degree = max([1, *map(len, monomials)])
+    padded = [groups + (CONSTANT,) * (degree - len(groups)) for groups in monomials]
+    return np.array(padded, dtype=np.int64).reshape(-1, degree).T.copy()
 
 
 class Cost:
@@ -26,9 +42,7 @@ class Cost:
             for factors in product(*(extent.items() for extent in extents)):
                 groups = tuple(sorted(group for group, _ in factors if group != CONSTANT))
                 monomials[groups] += prod(count for _, count in factors) // divisor
-        degree = max([1, *map(len, monomials)])
-        padded = [groups + (CONSTANT,) * (degree - len(groups)) for groups in monomials]
-        self._factors = np.array(padded, dtype=np.int64).reshape(-1, degree).T.copy()
+        self._factors = padded_factors(list(monomials))
         self._coefficients = np.array(list(monomials.values()), dtype=np.int64)
         self._units = np.array(units, dtype=np.int64)
 
@@ -37,6 +51,14 @@ class Cost:
         counts = np.ones(len(self._units) + 1, dtype=np.int64)
         counts[:-1] = np.asarray(widths, dtype=np.int64) // self._units
         return int(counts[self._factors].prod(axis=0) @ self._coefficients)
+
+    def terms(self) -> dict[tuple[int, ...], float]:
+        """The coefficient of each product of widths, in channels."""
+        terms = {}
+        for column, coefficient in zip(self._factors.T, self._coefficients, strict=True):
+            groups = column[column != CONSTANT]
+            terms[tuple(groups.tolist())] = float(coefficient / self._units[groups].prod())
+        return terms
 
     def sensitivities(self, widths: ArrayLike) -> list[float]:
         """What one channel of each group costs at `widths`, where it is made and where read."""

@@ -1,6 +1,6 @@
 """NSGA-II: pymoo's selection, variation and survival, with our sampling and budget repair."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from pymoo.algorithms.moo.nsga2 import NSGA2
@@ -20,11 +20,20 @@ _MUTATION_ETA = 5
 
 
 class Evolution:
-    """The first generation is `starts` and random points; each later one is bred."""
+    """The first generation is `starts` and random points; each later one is bred.
+
+    A `cost` becomes a second objective, so that the population spreads along the Pareto front.
+    """
 
     def __init__(
-        self, space: Space, population: int, seed: int, starts: Sequence[Genes] = ()
+        self,
+        space: Space,
+        population: int,
+        seed: int,
+        starts: Sequence[Genes] = (),
+        cost: Callable[[Candidate], float] | None = None,
     ) -> None:
+        self._cost = cost
         self._space, self._population, self._starts = space, population, starts
         self._novelty = Novelty(space, np.random.default_rng(seed))
         self._asked: list[Genes] = []
@@ -36,7 +45,9 @@ class Evolution:
             eliminate_duplicates=False,
         )
         # Half a bin of margin gives the outermost choices a fair share after rounding.
-        problem = Problem(n_var=len(space.top), n_obj=1, xl=-0.49, xu=space.top + 0.49)
+        problem = Problem(
+            n_var=len(space.top), n_obj=2 if cost else 1, xl=-0.49, xu=space.top + 0.49
+        )
         self._algorithm.setup(problem, termination=NoTermination(), seed=seed)
 
     def ask(self) -> list[Candidate]:
@@ -48,5 +59,8 @@ class Evolution:
 
     def tell(self, scores: Sequence[float]) -> None:
         objectives = -np.array(scores, dtype=float)[:, None]
+        if self._cost:
+            costs = [self._cost(self._space.candidate(genes)) for genes in self._asked]
+            objectives = np.c_[objectives, costs]
         genes = np.array(self._asked, dtype=float)
         self._algorithm.tell(infills=Population.new(X=genes, F=objectives))

@@ -28,8 +28,10 @@ class Limit:
 class Space:
     """Each variable takes one of its ascending `choices`. No cost may fall as a variable grows."""
 
-    def __init__(self, choices: Sequence[Sequence[int]], limits: Mapping[str, Limit]) -> None:
-        self.limits = limits
+    def __init__(
+        self, choices: Sequence[Sequence[int]], limits: Mapping[str, Limit], band: float = BAND
+    ) -> None:
+        self.limits, self._band = limits, band
         self.top: Genes = np.array([len(values) - 1 for values in choices])
         longest = int(self.top.max()) + 1
         self._table = np.array([np.pad(row, (0, longest - len(row)), "edge") for row in choices])
@@ -50,13 +52,13 @@ class Space:
 
     @cached_property
     def least_load(self) -> float:
-        """`BAND`, or the most that repair can reach on a grid too coarse for it."""
+        """The band, or the most that repair can reach on a grid too coarse for it."""
         rng, best = np.random.default_rng(0), 0.0
         for _ in range(_BAND_ATTEMPTS):
             best = max(best, self.load(self.sample(rng)))
-            if best >= BAND:
-                return BAND
-        return best * BAND
+            if best >= self._band:
+                return self._band
+        return best * self._band
 
     def admits(self, genes: Genes) -> bool:
         return self.least_load <= self.load(genes) <= 1
@@ -86,7 +88,7 @@ class Space:
             load = self.load(genes)
             if load > best_load:
                 best, best_load = genes, load
-            if load >= BAND:
+            if load >= self._band:
                 break
             # Step over the limit, so that the next walk comes down along another path.
             genes = np.minimum(genes + (self._variables == rng.choice(self._variables)), self.top)
@@ -95,7 +97,7 @@ class Space:
     def _walk_to_limit(self, genes: Genes, rng: np.random.Generator) -> Genes:
         """Follow a random path of single moves. Its cost is monotonic, so bisection ends it."""
         load = self.load(genes)
-        if BAND <= load <= 1:
+        if self._band <= load <= 1:
             return genes
         direction, room = (-1, genes) if load > 1 else (1, self.top - genes)
         path = rng.permutation(np.repeat(self._variables, room))

@@ -1,5 +1,6 @@
 """The schedule along which the budget and the bin size shrink."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,19 +8,19 @@ from typing import Literal
 @dataclass(frozen=True)
 class Stage:
     number: int
-    budget: int
+    budget: dict[str, float]
     bin_size: float
 
 
 def stage_schedule(
-    start: int,
-    budget: int,
+    start: Mapping[str, float],
+    budget: Mapping[str, float],
     count: int,
     first_bin_size: float,
     last_bin_size: float,
     bin_schedule: Literal["linear", "geometric"] = "linear",
 ) -> list[Stage]:
-    """Stages 1..count, from the cost `start` down to `budget`. One stage has the last bin size."""
+    """Stages 1..count, from the costs `start` down to `budget`. One stage has the last bin size."""
     stages = []
     for number in range(1, count + 1):
         progress = (number - 1) / (count - 1) if count > 1 else 1.0
@@ -27,5 +28,10 @@ def stage_schedule(
             bin_size = first_bin_size + (last_bin_size - first_bin_size) * progress
         else:
             bin_size = first_bin_size * (last_bin_size / first_bin_size) ** progress
-        stages.append(Stage(number, start - (start - budget) * number // count, bin_size))
+        # Of the limit's own type, so that counts stay whole.
+        limits = {
+            name: limit + type(limit)(max(start[name] - limit, 0) * (count - number) / count)
+            for name, limit in budget.items()
+        }
+        stages.append(Stage(number, limits, bin_size))
     return stages

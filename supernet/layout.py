@@ -5,7 +5,7 @@ Atoms are numbered from 1; number 0 stands for all positions that always stay.
 """
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -66,51 +66,79 @@ class Layout:
         return resized
 
 
+@dataclass(frozen=True)
+class Slot:
+    """A place in a module whose tensor a sub-network replaces."""
+
+    module: nn.Module
+    key: str
+    dims: tuple[tuple[int, int], ...]
+    is_statistic: bool
+
+    @property
+    def store(self) -> Any:
+        return self.module._buffers if self.key in self.module._buffers else self.module._parameters
+
+
+def tensor_slots(layout: Layout, model: nn.Module) -> list[Slot]:
+    modules, slots = dict(model.named_modules()), []
+    for name in named_tensors(model):
+        owner, _, key = name.rpartition(".")
+        if owner in modules:
+            module, dims = modules[owner], layout.tensors.get(name, ())
+            is_statistic = key in module._buffers and hasattr(module, "running_mean")
+            if dims or is_statistic:
+                slots.append(Slot(module, key, dims, is_statistic))
+    return slots
+
+
+@contextmanager
+def swapping() -> Iterator[Callable[[Any, str, Any], None]]:
+    """Yields a function that sets an entry of a dict until the block ends."""
+    originals: list[tuple[Any, str, Any]] = []
+
+    def swap(store: Any, key: str, value: Any) -> None:
+        originals.append((store, key, store[key]))
+        store[key] = value
+
+    try:
+        yield swap
+    finally:
+        for store, key, value in reversed(originals):
+            store[key] = value
+
+
 class Slicer:
     """Makes one model act as any of its sub-networks, with gradients flowing to its weights."""
 
     def __init__(self, layout: Layout, model: nn.Module) -> None:
-        self._model = model
-        modules = dict(model.named_modules())
+        self._model, self._slots = model, tensor_slots(layout, model)
         self._attributes = [
-            (modules[attribute.module], attribute, axis)
+            (model.get_submodule(attribute.module), attribute, axis)
             for attribute, axis in layout.attributes.items()
         ]
-        self._tensors = []
-        for name in named_tensors(model):
-            owner, _, key = name.rpartition(".")
-            if owner in modules:
-                module, dims = modules[owner], layout.tensors.get(name, ())
-                is_statistic = key in module._buffers and hasattr(module, "running_mean")
-                if dims or is_statistic:
-                    self._tensors.append((module, key, dims, is_statistic))
 
     @contextmanager
     def sliced(self, positions: Sequence[Ids], keep_statistics: bool = False) -> Iterator[None]:
         """Norm layers work on copies of their statistics, unless `keep_statistics`."""
-        selections = _selections(positions, device_of(self._model))
-        originals: list[tuple[Any, str, Any]] = []
-
-        def swap(store: Any, key: str, value: Any) -> None:
-            originals.append((store, key, store[key]))
-            store[key] = value
-
-        statistics = []
-        try:
-            for module, key, dims, is_statistic in self._tensors:
-                store: Any = module._buffers if key in module._buffers else module._parameters
-                cut = _select(store[key], dims, selections)
-                if is_statistic:
+        selections, statistics = _selections(positions, device_of(self._model)), []
+        with swapping() as swap:
+            for slot in self._slots:
+                full = slot.store[slot.key]
+                cut = _select(full, slot.dims, selections)
+                if slot.is_statistic:
                     cut = cut.clone()
-                    statistics.append((store[key], selections[dims[0][1]] if dims else ..., cut))
-                swap(store, key, cut)
+                    statistics.append(
+                        (full, selections[slot.dims[0][1]] if slot.dims else ..., cut)
+                    )
+                swap(slot.store, slot.key, cut)
             for module, attribute, axis in self._attributes:
-                value = _with_size(module, attribute, len(positions[axis]))
-                swap(vars(module), attribute.name, value)
+                swap(
+                    vars(module),
+                    attribute.name,
+                    _with_size(module, attribute, len(positions[axis])),
+                )
             yield
-        finally:
-            for store, key, value in reversed(originals):
-                store[key] = value
         if keep_statistics:
             for full, selection, cut in statistics:
                 full[selection] = cut

@@ -1,7 +1,7 @@
 """The supernet: one set of weights that runs at any widths."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral
@@ -17,6 +17,7 @@ from supernet.grouping import Coupling, frozen_by_name
 from supernet.groups import Group
 from supernet.importance import by_importance
 from supernet.layout import Layout, Slicer
+from supernet.masking import Masker
 from supernet.patterns import MAX_OFFSET, pattern_channels, pattern_count, sharing_degree
 from supernet.recording import Ids, Inputs
 from supernet.statistics import measure_statistics
@@ -26,6 +27,8 @@ from supernet.widening import widened
 MAX_WIDEN = 8.0
 
 Widths = Mapping[str, int]
+Prices = Callable[[Sequence[int]], list[float]]
+"""From the groups' widths to what one channel of each costs, which bins are sensitive to."""
 
 
 class Supernet(nn.Module):
@@ -69,6 +72,7 @@ class Supernet(nn.Module):
         self.patterns = pattern_count(offset)
         self.frozen = grouping.frozen_layers()
         self._flops, self._params = grouping.flops(), grouping.params()
+        self._prices: Prices = self._flops.sensitivities
         self._input_count = len(traced.inputs.args)
         self.training = model.training
 
@@ -164,21 +168,37 @@ class Supernet(nn.Module):
         with self._slicer.sliced(positions, keep_statistics):
             yield self.model
 
+    def _masker(self) -> Masker:
+        return Masker(self._layout, self.model)
+
+    def _pattern_masks(self, widths: Widths) -> torch.Tensor:
+        """For each pattern, a mask over atom numbers."""
+        masks = [self._layout.kept(self._atoms(widths, each)) for each in range(self.patterns)]
+        return torch.from_numpy(np.stack(masks))
+
     def _adopt(
         self, model: nn.Module, layout: Layout, groups: Sequence[Group], bin_size: float | None
     ) -> None:
         self.model, self._layout, self._slicer = model, layout, Slicer(layout, model)
-        widest = [group.max_width for group in groups]
-        costs, steps = self._flops.sensitivities(widest), [group.step for group in groups]
-        self._bin_sizes = useful_bin_sizes(costs, steps, widest)
-        bins = sensitive_bins(costs, steps, widest, bin_size or self._bin_sizes[1])
+        costs = self._flops.sensitivities([group.max_width for group in groups])
         self.groups = [
-            replace(group, bin=size, sensitivity=cost)
-            for group, size, cost in zip(groups, bins, costs, strict=True)
+            replace(group, sensitivity=cost) for group, cost in zip(groups, costs, strict=True)
         ]
+        self._rebin(bin_size)
 
-    def _rebin(self, bin_size: float) -> None:
-        self._adopt(self.model, self._layout, self.groups, bin_size)
+    def _rebin(self, bin_size: float | None, prices: Prices | None = None) -> None:
+        self._prices = prices or self._prices
+        self._bin_sizes = useful_bin_sizes(*self._bin_facts(self._prices))
+        self.groups = self._binned(bin_size, self._prices)
+
+    def _binned(self, bin_size: float | None, prices: Prices) -> list[Group]:
+        facts = self._bin_facts(prices)
+        bins = sensitive_bins(*facts, bin_size or useful_bin_sizes(*facts)[1])
+        return [replace(group, bin=size) for group, size in zip(self.groups, bins, strict=True)]
+
+    def _bin_facts(self, prices: Prices) -> tuple[list[float], list[int], list[int]]:
+        widest = [group.max_width for group in self.groups]
+        return prices(widest), [group.step for group in self.groups], widest
 
     def _without_labels(self, batch: Any) -> Any:
         if not isinstance(batch, tuple | list):

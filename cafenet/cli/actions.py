@@ -1,5 +1,6 @@
 """What each command does."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,24 @@ from cafenet.cli import tables
 from cafenet.errors import InputError, as_input_error
 from cafenet.export import evaluation
 from cafenet.export.formats import FORMATS, check_format_name, export_network, open_export
+from cafenet.files import write_json
+from cafenet.latency.profile import measure_profile
+from cafenet.pipeline.further_searches import OWN_KEYS, search_further
 from cafenet.pipeline.inspection import inspected_supernet
 from cafenet.pipeline.job import continuing, open_job
-from cafenet.pipeline.results import retrain_winner
-from cafenet.pipeline.setup import Request
+from cafenet.pipeline.results import draw_report, retrain_subject
+from cafenet.pipeline.setup import Request, require_groups
 from cafenet.pipeline.stages import first_supernet, search_widths
+from cafenet.pipeline.subjects import chosen_subjects
+from cafenet.progress import Progress
 from cafenet.recipes.reading import Flat, layered_settings, parse_assignment
+from cafenet.recipes.schema import Recipe
 from cafenet.report.page import write_report
 from cafenet.runs.folder import REPORT, WIDTHS, RunFolder, default_out
 from cafenet.runs.network_files import load_network
 from cafenet.training.hardware import Hardware
 from cafenet.training.ranks import is_leader
+from supernet.network import Supernet
 
 
 def overrides(assignments: list[str] | None, **options: Any) -> Flat:
@@ -28,6 +36,10 @@ def overrides(assignments: list[str] | None, **options: Any) -> Flat:
     for assignment in assignments or []:
         settings |= parse_assignment(assignment)
     return settings | {key: value for key, value in options.items() if value is not None}
+
+
+def latency_overrides(**options: Any) -> Flat:
+    return {f"latency.{key}": value for key, value in options.items() if value is not None}
 
 
 def run(recipe: str | None, given: Flat, out: Path | None) -> None:
@@ -43,28 +55,47 @@ def train(recipe: str | None, given: Flat, out: Path | None) -> None:
         job.trainer.progress.say(f"Next: cafenet search {folder.path}")
 
 
-def search(path: Path, given: Flat) -> None:
+def search(path: Path, given: Flat, front: bool) -> None:
     folder = RunFolder(path)
+    if not (front or "budget" in given):
+        with open_job(continuing(folder, Request(given)), folder) as job:
+            search_widths(job)
+            job.trainer.progress.say(
+                f"The widths are in {path / WIDTHS}. Next: cafenet retrain {path}"
+            )
+        return
+    own = {key: given.pop(key) for key in list(given) if key.startswith(OWN_KEYS)}
     with open_job(continuing(folder, Request(given)), folder) as job:
-        search_widths(job)
-        job.trainer.progress.say(f"The widths are in {path / WIDTHS}. Next: cafenet retrain {path}")
+        networks = search_further(job, own, front)
+        draw_report(job)
+    if is_leader():
+        tables.show_found(networks)
+        print(f"Next: cafenet retrain {path} --network {'NAME' if front else next(iter(networks))}")
 
 
-def retrain(path: Path, widths: Path | None, given: Flat) -> None:
+def retrain(path: Path, network: str | None, widths: Path | None, given: Flat) -> None:
     folder = RunFolder(path)
     with open_job(continuing(folder, Request(given)), folder) as job:
-        retrain_winner(job, widths)
+        for subject in chosen_subjects(job, network, widths):
+            retrain_subject(job, subject)
     _show_result(folder)
 
 
 def inspect(recipe: str | None, given: Flat) -> None:
-    if recipe and RunFolder(recipe).exists():
-        folder = RunFolder(recipe)
-        request, stored = continuing(folder, Request(given)), folder.manifest()
-        tables.show_supernet(*inspected_supernet(request.settings, stored))
-    else:
-        settings = layered_settings(recipe, None, given) if recipe or "data" in given else given
-        tables.show_supernet(*inspected_supernet(settings, needs_data="data" in given))
+    tables.show_supernet(*_supernet_without_a_run(recipe, given))
+
+
+def profile(source: str | None, given: Flat, out: Path) -> None:
+    if out.is_dir() or not os.access(out.parent, os.W_OK):
+        raise InputError(f"Cannot write {out}: it must be a file in a writable folder that exists.")
+    net, recipe, example = _supernet_without_a_run(source, given)
+    require_groups(net, recipe)
+    measured = measure_profile(net, example, recipe.latency, Progress())
+    write_json(out, measured.model_dump())
+    print(
+        f"Wrote {out}. {recipe.model} takes {measured.base_ms:.3g} ms. Predictions of held-out "
+        f"widths are off by {measured.held_out_error:.1%} at the median."
+    )
 
 
 def evaluate(target: Path, data: str | None, model: str | None, network: str) -> None:
@@ -100,6 +131,16 @@ def report(paths: list[Path], out: Path | None) -> None:
     with as_input_error(f"Cannot write {out}", OSError):
         write_report([RunFolder(path) for path in paths], out)
     print(f"Wrote {out}")
+
+
+def _supernet_without_a_run(
+    recipe: str | None, given: Flat
+) -> tuple[Supernet, Recipe, torch.Tensor]:
+    if recipe and RunFolder(recipe).exists():
+        folder = RunFolder(recipe)
+        return inspected_supernet(continuing(folder, Request(given)).settings, folder.manifest())
+    settings = layered_settings(recipe, None, given) if recipe or "data" in given else given
+    return inspected_supernet(settings, needs_data="data" in given)
 
 
 def _new_run(recipe: str | None, given: Flat, out: Path | None) -> tuple[Request, RunFolder]:

@@ -35,12 +35,18 @@ Data = Annotated[
     str | None, _option("digits, cifar10, cifar100, or a CIFAR folder, image folder or .npz.")
 ]
 Budget = Annotated[
-    str | None, _option("Multiply-adds per image (30M, 1.2G), or a share of the model's (50%).")
+    str | None,
+    _option(
+        "Multiply-adds per image (30M), a share of the model's (50%), or limits by name "
+        "(flops=50%,params=200k,latency=2ms)."
+    ),
 ]
+Profile = Annotated[str | None, _option("For a latency budget: a file from `cafenet profile`.")]
+Source = Annotated[str | None, typer.Argument(help="A recipe, or a run folder.")]
 Out = Annotated[Path | None, _option("The run folder. The same command continues it.")]
 Seed = Annotated[int | None, _option("Decides all splits, weights and draws.")]
 Set = Annotated[list[str] | None, _option("KEY=VALUE of any recipe key. May repeat.", "--set")]
-Network = Annotated[str, typer.Option(help="searched, uniform, or a name in the run's networks/.")]
+Network = Annotated[str, typer.Option(help="searched, uniform, or a name such as front-3.")]
 
 
 def _actions() -> Any:
@@ -58,6 +64,7 @@ def _searching_command(name: str, text: str) -> None:
         weights: Weights = None,
         data: Data = None,
         budget: Budget = None,
+        profile: Profile = None,
         out: Out = None,
         seed: Seed = None,
         assignments: Set = None,
@@ -66,6 +73,7 @@ def _searching_command(name: str, text: str) -> None:
         given = actions.overrides(
             assignments, model=model, weights=weights, data=data, budget=budget, seed=seed
         )
+        given |= actions.latency_overrides(profile=profile)
         getattr(actions, name)(recipe, given, out)
 
 
@@ -74,35 +82,64 @@ _searching_command("train", "Train the first supernet, and stop.")
 
 
 @app.command()
-def search(run: Run, model: Model = None, data: Data = None, assignments: Set = None) -> None:
-    """Search all stages of a run, with their further training."""
+def search(
+    run: Run,
+    budget: Budget = None,
+    front: Annotated[
+        bool, _option("Find the Pareto front of score against cost.", "--front")
+    ] = False,
+    profile: Profile = None,
+    model: Model = None,
+    data: Data = None,
+    assignments: Set = None,
+) -> None:
+    """Search all stages of a run; or, with --budget or --front, its first supernet once more."""
     actions = _actions()
-    actions.search(run, actions.overrides(assignments, model=model, data=data))
+    given = actions.overrides(assignments, model=model, data=data, budget=budget)
+    actions.search(run, given | actions.latency_overrides(profile=profile), front)
 
 
 @app.command()
 def retrain(
     run: Run,
-    widths: Annotated[Path | None, _option("A widths file to train instead of the winner.")] = None,
+    network: Annotated[
+        str | None, _option("Only this network of a search, such as front-3.")
+    ] = None,
+    widths: Annotated[Path | None, _option("A widths file to train instead.")] = None,
     model: Model = None,
     data: Data = None,
     assignments: Set = None,
 ) -> None:
-    """Retrain a run's winner, and the uniform network of the same FLOPs."""
+    """Retrain the winner of each searched budget, and the uniform network of the same cost."""
     actions = _actions()
-    actions.retrain(run, widths, actions.overrides(assignments, model=model, data=data))
+    actions.retrain(run, network, widths, actions.overrides(assignments, model=model, data=data))
 
 
 @app.command()
 def inspect(
-    recipe: Annotated[str | None, typer.Argument(help="A recipe, or a run folder.")] = None,
-    model: Model = None,
-    data: Data = None,
-    assignments: Set = None,
+    recipe: Source = None, model: Model = None, data: Data = None, assignments: Set = None
 ) -> None:
     """Show a model's width groups, bins, frozen layers and reachable FLOPs."""
     actions = _actions()
     actions.inspect(recipe, actions.overrides(assignments, model=model, data=data))
+
+
+@app.command()
+def profile(
+    recipe: Source = None,
+    model: Model = None,
+    data: Data = None,
+    runtime: Annotated[str | None, _option("pytorch (the default) or onnxruntime.")] = None,
+    batch_size: Annotated[int | None, _option("Examples in a pass; 1 by default.")] = None,
+    threads: Annotated[int | None, _option("CPU threads; by default the runtime's.")] = None,
+    out: Annotated[Path, typer.Option(help="The file to write.")] = Path("latency.json"),
+    assignments: Set = None,
+) -> None:
+    """Time a model's widths on this machine, for latency budgets on any machine."""
+    actions = _actions()
+    given = actions.overrides(assignments, model=model, data=data)
+    given |= actions.latency_overrides(runtime=runtime, batch_size=batch_size, threads=threads)
+    actions.profile(recipe, given, out)
 
 
 @app.command()

@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 
+import torch
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from cafenet.pipeline.spaces import reachable_flops
+from cafenet.pipeline.goal import Goal
+from cafenet.pipeline.searching import Found
 from cafenet.recipes.schema import Recipe
 from cafenet.report.verdict import comparison_table, verdict
 from cafenet.runs.folder import REPORT, RunFolder
-from flops.budget import format_count
+from flops.budget import format_costs, format_count
 from supernet.network import Supernet
 
 _PIPE_WIDTH = 200
@@ -18,7 +20,7 @@ _PIPE_WIDTH = 200
 
 def show_result(folder: RunFolder) -> None:
     result = folder.result() or {}
-    for name, comparison in {"": result, **result.get("edited", {})}.items():
+    for name, comparison in {"": result, **result["others"]}.items():
         if name:
             print(f"\n{name}:")
         _print_table(comparison_table(comparison))
@@ -26,8 +28,9 @@ def show_result(folder: RunFolder) -> None:
     print(f"FLOPs are multiply-adds. The report is {folder.path / REPORT}")
 
 
-def show_supernet(net: Supernet, recipe: Recipe, shape: tuple[int, ...]) -> None:
-    whole, (least, most) = net.uniform(1.0), reachable_flops(net, recipe.space.min_ratio)
+def show_supernet(net: Supernet, recipe: Recipe, example: torch.Tensor) -> None:
+    whole, shape = net.uniform(1.0), example.shape[1:]
+    least, most = Goal.of(net, {}).reach(net.groups, recipe.space.min_ratio)
     print(
         f"{recipe.model} on input {'x'.join(map(str, shape))}: {format_count(net.flops(whole))} "
         f"FLOPs (multiply-adds), {format_count(net.params(whole))} parameters"
@@ -50,7 +53,17 @@ def show_supernet(net: Supernet, recipe: Recipe, shape: tuple[int, ...]) -> None
     print(f"Frozen layers: {len(net.frozen)}")
     for layer, reason in net.frozen.items():
         print(f"  {layer}: {reason}")
-    print(f"Reachable range: {format_count(least)} to {format_count(most)} FLOPs")
+    ranges = [f"{format_count(least[name])} to {format_costs({name: most[name]})}" for name in most]
+    print(f"Reachable range: {', '.join(ranges)}")
+
+
+def show_found(networks: dict[str, Found]) -> None:
+    rows = [
+        [name, format_count(each["flops"]), format_count(each["params"]), f"{each['score']:.4f}"]
+        + ([format_costs({"latency": each["latency"]})] if "latency" in each else [])
+        for name, each in networks.items()
+    ]
+    _print_table([["network", "FLOPs", "parameters", "score", "latency"][: len(rows[0])], *rows])
 
 
 def _print_table(rows: Sequence[Sequence[object]]) -> None:

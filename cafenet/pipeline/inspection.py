@@ -1,4 +1,4 @@
-"""A supernet to look at, which needs no data."""
+"""A supernet to look at or to time, which needs no data."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ from supernet.network import Supernet
 
 def inspected_supernet(
     settings: Flat, manifest: dict[str, Any] | None = None, needs_data: bool = False
-) -> tuple[Supernet, Recipe, tuple[int, ...]]:
+) -> tuple[Supernet, Recipe, torch.Tensor]:
     """For the input of a run or of the data. With neither: CIFAR-10's, or ImageNet's for hubs."""
     recipe = validate(settings)
     from_hub = is_from_hub(recipe.model)
@@ -33,4 +33,4 @@ def inspected_supernet(
     model = build_model(recipe.model, classes or (1000 if from_hub else 10), shape[0])
     example = torch.zeros(2, *shape)
     fit_classifier(model, recipe.model, example, classes)
-    return build_supernet(model, example, recipe), recipe, shape
+    return build_supernet(model, example, recipe), recipe, example

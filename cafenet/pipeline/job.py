@@ -5,20 +5,25 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import torch
+
 from cafenet.data.batches import Batcher
 from cafenet.data.sets import Part
 from cafenet.errors import InputError
-from cafenet.pipeline.setup import Request, Setup, named_settings, set_up
+from cafenet.latency.profile import Profile
+from cafenet.pipeline.setup import Request, Setup, find_profile, named_settings, set_up
 from cafenet.progress import Progress
 from cafenet.recipes.reading import flatten, validate
-from cafenet.runs.folder import MANIFEST, RunFolder
+from cafenet.recipes.schema import Recipe
+from cafenet.runs.folder import MANIFEST, PROFILE, RunFolder
 from cafenet.runs.manifest import refuse_other_run
 from cafenet.runs.network_files import model_to_use
 from cafenet.runs.writer import RunWriter
 from cafenet.training.hardware import Hardware
 from cafenet.training.loop import Trainer
 from cafenet.training.ranks import Ranks, is_leader
-from flops.budget import format_count
+from flops.budget import format_costs, format_count
+from supernet.network import Supernet
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,12 @@ def open_job(request: Request, folder: RunFolder, quiet: bool = False) -> Iterat
         ranks = stack.enter_context(closing(Ranks(hardware.device)))
         writer = stack.enter_context(closing(RunWriter(folder, ranks)))
         writer.refuse_foreign()
-        setup = set_up(request, progress)
+
+        def profile_of(recipe: Recipe, net: Supernet, example: torch.Tensor) -> Profile | None:
+            stored = folder.path / PROFILE
+            return ranks.from_leader(lambda: find_profile(stored, recipe, net, example, progress))
+
+        setup = set_up(request, progress, profile_of)
         recipe, manifest, data = setup.recipe, setup.manifest, setup.data
         least_batch = min(
             recipe.supernet.batch_size, recipe.retrain.batch_size, len(data.train) // 2
@@ -56,10 +66,12 @@ def open_job(request: Request, folder: RunFolder, quiet: bool = False) -> Iterat
         hardware = hardware.suited_to(setup.model, setup.example)
         if not writer.read(RunFolder.result):
             writer.write_json(MANIFEST, manifest | {"hardware": str(hardware)})
+        if setup.goal.profile and not writer.read(lambda _: (folder.path / PROFILE).exists()):
+            writer.write_json(PROFILE, setup.goal.profile.model_dump())
         setup = replace(setup, data=replace(data, train=data.train.to(hardware.device)))
         progress.say(
             f"{recipe.model}: {format_count(manifest['base']['flops'])} FLOPs (multiply-adds), "
-            f"budget {format_count(setup.budget)}, {len(setup.net.groups)} width groups; "
+            f"budget {format_costs(setup.goal.limits)}, {len(setup.net.groups)} width groups; "
             f"{len(data.train):,} training examples; {hardware}; writing to {folder.path}"
         )
         mean, std = manifest["input"]["mean"], manifest["input"]["std"]

@@ -1,101 +1,90 @@
-"""The last phase: retrain the winner and its rivals, and write the result and the report."""
+"""The last phase: retrain a winner and its rivals, and write the result and the report."""
 
-from pathlib import Path
+from pathlib import PurePath
 from typing import Any
 
-from cafenet.data.sources import digest
-from cafenet.errors import InputError, as_input_error
+from torch import nn
+
+from cafenet.latency.timing import describe_target, prepare, time_in_turn
 from cafenet.pipeline.job import Job
-from cafenet.pipeline.latency import measure_latencies
 from cafenet.pipeline.retraining import Retrained, Retrainer
 from cafenet.pipeline.spaces import uniform_rival
+from cafenet.pipeline.subjects import Subject
 from cafenet.report.page import write_report
 from cafenet.runs import FORMAT
-from cafenet.runs.folder import CANDIDATES, METRICS, REPORT, RESULT, RunFolder
-from cafenet.runs.widths_file import read_widths
+from cafenet.runs.folder import CANDIDATES, METRICS, REPORT, RESULT, RunFolder, search_home
 from flops.budget import format_count
 from supernet.network import Widths
 
+_TIMING_SECONDS = 0.5
 
-def retrain_winner(job: Job, widths_file: Path | None = None) -> dict[str, Any]:
-    """A run's first result stays its own. Widths retrained after it go under `edited`."""
-    result, stages = job.writer.read(RunFolder.result), job.writer.read(RunFolder.stages)
-    is_searched = len(stages) == job.setup.recipe.search.stages
-    if widths_file:
-        widths = _checked_widths(job, widths_file)
-    elif result:
-        widths = result["searched"]["widths"]
-    elif is_searched:
-        widths = stages[-1]["widths"]
-    else:
-        path = job.writer.path
-        raise InputError(f"{path} has no searched widths yet. First run: cafenet search {path}")
 
-    is_winner = is_searched and widths == stages[-1]["widths"]
-    name = f"edited-{digest(widths)[:8]}"
-    if result and (widths == result["searched"]["widths"] or name in result.get("edited", {})):
-        job.trainer.progress.say("These widths are already retrained.")
+def retrain_subject(job: Job, subject: Subject) -> dict[str, Any]:
+    """A run's first result stays its own. What is retrained after it goes under `others`."""
+    result, say = job.writer.read(RunFolder.result), job.trainer.progress.say
+    if result and subject.name in (result["name"], *result["others"]):
+        say(f"The network {subject.name} is already retrained.")
     else:
         if result:
-            result.setdefault("edited", {})[name] = _compare(job, widths, is_winner, name)
-            job.trainer.progress.say(f"The first result is kept. This network is named {name}.")
+            result["others"][subject.name] = _compare(job, subject, subject.name)
+            say(f"The first result is kept. To pick this one, give --network {subject.name}.")
         else:
-            result = _first_result(job, widths, is_winner) | {"stages": stages}
-        result["seconds"] = job.writer.read(_seconds)
-        job.writer.write_json(RESULT, result)
+            facts = {key: job.setup.manifest[key] for key in ("format", "input", "classes")}
+            result = facts | {
+                "model": job.setup.recipe.model,
+                **_compare(job, subject, "searched"),
+                "others": {},
+            }
+        result |= {
+            "stages": job.writer.read(RunFolder.stages),
+            "seconds": job.writer.read(_seconds),
+        }
+        # Removed first, so that a kill cannot leave the new result with the old report.
         job.writer.read(lambda folder: (folder.path / REPORT).unlink(missing_ok=True))
-    job.writer.read(_ensure_report)
+        job.writer.write_json(RESULT, result)
+    if not job.writer.read(lambda folder: (folder.path / REPORT).exists()):
+        draw_report(job)
     return result
 
 
-def _checked_widths(job: Job, path: Path) -> dict[str, int]:
-    widths, net = read_widths(path), job.setup.net
-    with as_input_error(f"In {path}"):
-        flops = net.flops(widths)
-    if flops > job.setup.budget:
-        job.trainer.progress.say(
-            f"Warning: the widths in {path} cost {format_count(flops)} FLOPs, which is over the "
-            f"run's budget of {format_count(job.setup.budget)}."
-        )
-    return {group.name: widths[group.name] for group in net.groups}
+def draw_report(job: Job) -> None:
+    job.writer.read(lambda folder: write_report([folder], folder.path / REPORT))
 
 
-def _first_result(job: Job, widths: Widths, is_winner: bool) -> dict[str, Any]:
-    manifest = job.setup.manifest
-    return {
-        "format": FORMAT,
-        "model": job.setup.recipe.model,
-        "input": manifest["input"],
-        "classes": manifest["classes"],
-        "budget": {"flops": job.setup.budget},
-        **_compare(job, widths, is_winner, "searched"),
-    }
-
-
-def _compare(job: Job, widths: Widths, is_winner: bool, name: str) -> dict[str, Any]:
-    setup, retrainer = job.setup, Retrainer(job)
-    flops, prefix = setup.net.flops(widths), "" if name == "searched" else f"{name}-"
-    rivals = {
-        "searched": widths,
-        "uniform": uniform_rival(setup.net, flops, max(flops, setup.budget)),
-    }
+def _compare(job: Job, subject: Subject, stored_as: str) -> dict[str, Any]:
+    setup, retrainer, goal = job.setup, Retrainer(job), subject.goal
+    rival = uniform_rival(setup.net, goal, goal.load(list(subject.widths.values())))
+    rivals = {"searched": subject.widths, "uniform": rival}
     if setup.recipe.retrain.base:
         rivals["base"] = setup.manifest["base"]["widths"]
+    names = {"searched": stored_as, "uniform": f"{stored_as}-uniform".removeprefix("searched-")}
     trained = {"base": Retrained(setup.model, setup.manifest["base"])}
-    for role, role_widths in rivals.items():
+    for role, widths in rivals.items():
         job.trainer.progress.say(
-            f"Retraining the {role} network, {format_count(setup.net.flops(role_widths))} FLOPs."
+            f"Retraining the {role} network, {format_count(setup.net.flops(widths))} FLOPs."
         )
-        trained[role] = retrainer.retrain(role_widths, is_winner and role_widths == widths)
-        stored_as = name if role == "searched" else role if role == "base" else prefix + role
-        job.writer.save_network(stored_as, trained[role].network, _card(job, role_widths))
+        trained[role] = retrainer.retrain(
+            widths, subject.origin == "stages" and widths == subject.widths
+        )
+        job.writer.save_network(names.get(role, role), trained[role].network, _card(job, widths))
     networks = {role: each.network for role, each in trained.items()}
     return {
+        "name": subject.name,
+        "widths_from": subject.origin,
+        "budget": goal.limits,
         **{role: each.summary for role, each in trained.items()},
-        "widths_from": "search" if is_winner else "file",
-        "latency_ms": job.trainer.ranks.from_leader(
-            lambda: measure_latencies(networks, setup.example[:1])
-        ),
+        **job.trainer.ranks.from_leader(lambda: _latencies(job, subject, networks)),
+    }
+
+
+def _latencies(job: Job, subject: Subject, networks: dict[str, nn.Module]) -> dict[str, Any]:
+    profile, target = subject.goal.profile, job.setup.recipe.latency.target()
+    target = profile.target if profile and profile.is_of_this_machine() else target
+    passes = [prepare(network, job.setup.example, target) for network in networks.values()]
+    times = time_in_turn(passes, target, _TIMING_SECONDS * (6 if profile else 1))
+    return {
+        "latency_ms": {role: round(ms, 4) for role, ms in zip(networks, times, strict=True)},
+        "timed_in": describe_target(target),
     }
 
 
@@ -120,11 +109,8 @@ def _card(job: Job, widths: Widths) -> dict[str, Any]:
 def _seconds(folder: RunFolder) -> dict[str, float]:
     """Summed from the logs, so that they hold across interruptions."""
     seconds = {"supernet": 0.0, "search": 0.0, "retrain": 0.0}
-    for line in folder.lines(METRICS) + folder.lines(CANDIDATES):
-        seconds[line.get("phase", "search").partition("-")[0]] += line["seconds"]
+    homes = [PurePath(), *map(search_home, folder.searches())]
+    for log in (PurePath(METRICS), *(home / CANDIDATES for home in homes)):
+        for line in folder.lines(log):
+            seconds[line.get("phase", "search").partition("-")[0]] += line["seconds"]
     return {phase: round(total, 3) for phase, total in seconds.items()}
-
-
-def _ensure_report(folder: RunFolder) -> None:
-    if not (folder.path / REPORT).exists():
-        write_report([folder], folder.path / REPORT)

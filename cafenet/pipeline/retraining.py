@@ -10,8 +10,7 @@ from torch import nn
 
 from cafenet.data.sources import digest
 from cafenet.pipeline.job import Job
-from cafenet.pipeline.scoring import Scorer
-from cafenet.pipeline.searching import ranking_measure
+from cafenet.pipeline.searching import scorer_of
 from cafenet.pipeline.stages import first_supernet, search_widths
 from cafenet.seeding import derive_seed, seeded
 from cafenet.training.hardware import Hardware
@@ -77,19 +76,11 @@ class Retrainer:
         return network
 
     def _inherited(self, widths: Widths, is_winner: bool) -> nn.Module:
-        job, trainer = self._job, self._job.trainer
+        job = self._job
         if is_winner:
-            found = search_widths(job)
-            return found.net.extract(widths, found.stages[-1]["pattern"])
-        settings = job.setup.recipe.search
-        scorer = Scorer(
-            self._first_supernet,
-            ranking_measure(job),
-            settings,
-            *job.search_parts,
-            trainer.hardware,
-            trainer.batcher,
-        )
+            searched = search_widths(job)
+            return searched.net.extract(widths, searched.winners[-1]["pattern"])
+        scorer = scorer_of(job, self._first_supernet, job.setup.recipe.search)
         best = scorer.score(widths, scorer.batch_count, screening=False)
         return self._first_supernet.extract(widths, best.pattern)
 

@@ -1,107 +1,177 @@
-"""One stage's search: screen the strategy's candidates, then race the best on more images."""
+"""One search on a trained supernet: screen the strategy's candidates, then race the best."""
 
-import time
 from collections.abc import Callable, Sequence
+from itertools import islice
+from pathlib import PurePath
+from statistics import median
 from typing import Any
 
+import numpy as np
+
+from cafenet.errors import InputError
+from cafenet.pipeline.goal import Goal
 from cafenet.pipeline.job import Job
-from cafenet.pipeline.scoring import Score, Scorer
-from cafenet.pipeline.spaces import named
-from cafenet.runs.folder import CANDIDATES
-from cafenet.seeding import derive_seed, seeded
+from cafenet.pipeline.scoring import Scorer
+from cafenet.pipeline.search_log import ScoreLog, TimingLog
+from cafenet.pipeline.spaces import binned_space, named
+from cafenet.recipes.schema import SearchSettings
+from cafenet.seeding import derive_seed
 from cafenet.training.objective import Measure, accuracy
+from flops.budget import format_costs
 from search.evolution import Evolution
+from search.front import pareto_front
 from search.racing import race, race_rounds
-from search.space import Candidate, Space
+from search.space import BAND, Candidate, Genes, Space
 from search.strategy import RandomSearch, Strategy, run_search
+from supernet.groups import Group
 from supernet.network import Supernet, Widths
 
-_STRATEGIES: dict[str, Callable[..., Strategy]] = {"evolution": Evolution, "random": RandomSearch}
+_TIMED_PER_FINALIST = 3
+_TIGHTENINGS = 3
+
+Found = dict[str, Any]
+"""Widths with their costs, their best pattern and its score."""
 
 
-def search_stage(
-    job: Job, net: Supernet, space: Space, stage: int, starts: Sequence[Widths]
-) -> tuple[dict[str, int], Score]:
-    """The winner. `starts` are rescaled onto the budget, and join the first generation."""
-    recipe, trainer = job.setup.recipe, job.trainer
-    settings = recipe.search
-    scorer = Scorer(
-        net, ranking_measure(job), settings, *job.search_parts, trainer.hardware, trainer.batcher
+def scorer_of(job: Job, net: Supernet, settings: SearchSettings) -> Scorer:
+    objective, trainer = job.setup.objective, job.trainer
+    loss = objective.loss(job.setup.recipe.supernet.label_smoothing)
+    measures: dict[str, Measure] = {
+        "accuracy": objective.own_metric or accuracy,
+        "loss": lambda outputs, labels: -loss(outputs, labels),
+    }
+    return Scorer(
+        net,
+        measures[settings.metric],
+        settings,
+        *job.search_parts,
+        trainer.hardware,
+        trainer.batcher,
     )
-    log = _ScoreLog(job, net, scorer, stage)
-    strategy = _STRATEGIES[settings.strategy](
-        space,
-        settings.population,
-        derive_seed(recipe.seed, "search", stage),
-        [space.rescale(list(widths.values())) for widths in starts],
-    )
-    is_racing, everything = settings.scorer == "racing", scorer.batch_count
-    screen = min(settings.screen_batches, everything) if is_racing else everything
-    rounds = race_rounds(settings.finalists, screen, everything) if is_racing else []
-    total = settings.population * settings.generations + sum(field for field, _ in rounds)
 
-    with trainer.progress.task(f"Searching stage {stage}", total) as log.advance:
-        screened = run_search(
-            strategy, lambda batch: log.score(batch, screen, is_racing), settings.generations
+
+class Search:
+    """Over the bins of `groups`. It logs to `home`, a folder within the run."""
+
+    def __init__(
+        self,
+        job: Job,
+        net: Supernet,
+        groups: Sequence[Group],
+        goal: Goal,
+        settings: SearchSettings,
+        home: PurePath,
+        stage: int = 1,
+    ) -> None:
+        self._job, self._groups, self._goal = job, groups, goal
+        self._settings, self._home, self._stage = settings, home, stage
+        scorer = scorer_of(job, net, settings)
+        self._log, self._all_batches = ScoreLog(job, scorer, goal, home, stage), scorer.batch_count
+        self._is_racing = settings.scorer == "racing"
+        self._screen_batches = scorer.batch_count
+        if self._is_racing:
+            self._screen_batches = min(settings.screen_batches, scorer.batch_count)
+
+    def winner(self, title: str, starts: Sequence[Widths], is_final: bool = True) -> Found:
+        """`starts` are rescaled onto the budget, and join the first generation."""
+        settings, profile = self._settings, self._goal.profile
+        rounds = race_rounds(settings.finalists, self._screen_batches, self._all_batches)
+        rounds = rounds if self._is_racing else []
+        total = settings.population * settings.generations + sum(field for field, _ in rounds)
+        timings = None
+        if is_final and "latency" in self._goal.limits and profile and profile.is_of_this_machine():
+            timings = TimingLog(self._job, profile, self._home)
+        with self._job.trainer.progress.task(title, total) as self._log.advance:
+            field = (
+                self._fast_enough(starts, timings) if timings else self._screen(self._goal, starts)
+            )
+            winner = race(
+                field, rounds, lambda field, batches: self._log.score(field, batches, False)
+            )
+        found = self._found(winner) | ({"latency": timings.latency(winner)} if timings else {})
+        self._announce(found, is_timed=bool(timings))
+        return found
+
+    def front(self, title: str, quantity: str) -> list[Found]:
+        """Score against `quantity`, by rising cost. Uniform networks of all sizes start it."""
+        settings, cost = self._settings, self._goal.models[quantity]
+        space = self._space(self._goal, band=0)
+        ratios = np.linspace(0, 1, settings.population // 2 + 1)
+        starts = [
+            space.nearest([ratio * group.max_width for group in self._groups]) for ratio in ratios
+        ]
+        total = settings.population * (settings.generations + 1)
+        with self._job.trainer.progress.task(title, total) as self._log.advance:
+            screened = pareto_front(self._run(space, starts, cost), cost)
+            scores = self._log.score(screened, self._all_batches, False)
+        return list(map(self._found, pareto_front(dict(zip(screened, scores, strict=True)), cost)))
+
+    def _screen(self, goal: Goal, starts: Sequence[Widths]) -> dict[Candidate, float]:
+        space = self._space(goal, BAND)
+        return self._run(space, [space.rescale(list(widths.values())) for widths in starts])
+
+    def _fast_enough(self, starts: Sequence[Widths], timings: TimingLog) -> dict[Candidate, float]:
+        """The best candidates that really meet the latency. If none does, the search aims lower."""
+        goal, limit, finalists = self._goal, self._goal.limits["latency"], self._settings.finalists
+        least = goal.reach(self._groups, self._job.setup.recipe.space.min_ratio)[0]["latency"]
+        for _ in range(1 + _TIGHTENINGS):
+            self._log.done = 0
+            scores = self._screen(goal, starts)
+            best = sorted(scores, key=scores.__getitem__, reverse=True)[
+                : finalists * _TIMED_PER_FINALIST
+            ]
+            if field := list(
+                islice((each for each in best if timings.latency(each) <= limit), finalists)
+            ):
+                return {each: scores[each] for each in field}
+            excess = median(map(timings.latency, best)) / limit
+            goal = goal.within(
+                goal.limits | {"latency": max(least, goal.limits["latency"] / excess)}
+            )
+        raise InputError(
+            f"No candidate meets {limit:.4g} ms when it is timed; the fastest takes "
+            f"{min(timings.known.values()):.4g} ms. The supernet is kept, so search it for more: "
+            f"cafenet search {self._job.writer.path} --budget latency=..."
         )
-        winner = race(screened, rounds, lambda field, batches: log.score(field, batches, False))
-    return named(net, winner), log.latest[winner]
 
+    def _space(self, goal: Goal, band: float) -> Space:
+        return binned_space(self._groups, self._job.setup.recipe.space.min_ratio, goal, band)
 
-def ranking_measure(job: Job) -> Measure:
-    recipe, objective = job.setup.recipe, job.setup.objective
-    if recipe.search.metric == "accuracy":
-        return objective.own_metric or accuracy
-    loss = objective.loss(recipe.supernet.label_smoothing)
-    return lambda outputs, labels: -loss(outputs, labels)
+    def _run(
+        self,
+        space: Space,
+        starts: Sequence[Genes],
+        cost: Callable[[Candidate], float] | None = None,
+    ) -> dict[Candidate, float]:
+        settings, seed = (
+            self._settings,
+            derive_seed(self._job.setup.recipe.seed, "search", self._stage),
+        )
+        strategy: Strategy = RandomSearch(space, settings.population, seed, starts)
+        if settings.strategy == "evolution":
+            strategy = Evolution(space, settings.population, seed, starts, cost)
+        return run_search(
+            strategy,
+            lambda batch: self._log.score(batch, self._screen_batches, self._is_racing),
+            settings.generations,
+        )
 
-
-class _ScoreLog:
-    """Scores each candidate once, on one of the ranks. A resumed search replays the log."""
-
-    advance: Callable[[int, str], None]
-
-    def __init__(self, job: Job, net: Supernet, scorer: Scorer, stage: int) -> None:
-        self._job, self._net, self._scorer, self._stage = job, net, scorer, stage
-        self._known: dict[tuple[Candidate, int, bool], Score] = {}
-        self._remember(job.writer.read(lambda folder: folder.lines(CANDIDATES)))
-        self._done = 0
-        self.latest: dict[Candidate, Score] = {}
-
-    def score(self, candidates: Sequence[Candidate], batches: int, screening: bool) -> list[float]:
-        ranks = self._job.trainer.ranks
-        missing = [each for each in candidates if (each, batches, screening) not in self._known]
-        self._done += len(candidates) - len(missing)
-        for start in range(0, len(missing), ranks.size):
-            turn = missing[start : start + ranks.size]
-            mine = [self._measure(each, batches, screening) for each in turn[ranks.rank :][:1]]
-            records = [record for theirs in ranks.gather(mine) for record in theirs]
-            self._job.writer.log_candidates(records)
-            self._remember(records)
-            self._done += len(turn)
-            self.advance(self._done, "")
-        self.latest |= {each: self._known[each, batches, screening] for each in candidates}
-        return [self.latest[each].value for each in candidates]
-
-    def _measure(self, candidate: Candidate, batches: int, screening: bool) -> dict[str, Any]:
-        started, widths = time.perf_counter(), named(self._net, candidate)
-        # Some layers draw random numbers even in eval mode.
-        with seeded(self._job.setup.recipe.seed, "score"):
-            score = self._scorer.score(widths, batches, screening)
+    def _found(self, candidate: Candidate) -> Found:
+        score = self._log.latest[candidate]
         return {
-            "stage": self._stage,
-            "widths": widths,
-            "flops": self._net.flops(widths),
-            "params": self._net.params(widths),
-            "score": score.value,
+            "widths": named(self._job.setup.net, candidate),
+            **self._goal.costs(candidate),
             "pattern": score.pattern,
-            "batches": batches,
-            "screening": screening,
-            "seconds": (time.perf_counter() - started) / self._job.trainer.ranks.size,
+            "score": score.value,
         }
 
-    def _remember(self, records: list[dict[str, Any]]) -> None:
-        for record in records:
-            if record["stage"] == self._stage:
-                key = (tuple(record["widths"].values()), record["batches"], record["screening"])
-                self._known[key] = Score(record["score"], record["pattern"])
+    def _announce(self, found: Found, is_timed: bool) -> None:
+        limits = self._goal.limits
+        load = max(found[name] / limit for name, limit in limits.items())
+        note = " The steps allow no more; a lower space.align may." if load < BAND else ""
+        if "latency" in limits:
+            note = f" The latency is {'measured' if is_timed else 'predicted'}."
+        self._job.trainer.progress.say(
+            f"The winner has {format_costs({name: found[name] for name in limits})}, "
+            f"{load:.1%} of {format_costs(limits)}.{note}"
+        )

@@ -1,5 +1,6 @@
 """Resolve a request into data, a model and a supernet. All bad input is refused here."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,9 @@ from cafenet.data.loading import DataSource, describe_data, load_data, pixel_sta
 from cafenet.data.sets import Data, Part
 from cafenet.data.sources import digest
 from cafenet.errors import InputError, as_input_error
-from cafenet.pipeline.spaces import resolve_budget
+from cafenet.latency.profile import Profile, measure_profile, read_profile
+from cafenet.latency.timing import prepare
+from cafenet.pipeline.goal import Goal, resolve_goal
 from cafenet.progress import Progress
 from cafenet.recipes.defaults import suited_defaults
 from cafenet.recipes.reading import Flat, validate
@@ -25,6 +28,7 @@ from cafenet.training.objective import Objective
 from cafenet.zoo.classifier import fit_classifier, logits_of
 from cafenet.zoo.sources import ModelSource, build_model, describe, is_from_hub
 from cafenet.zoo.weights import PRETRAINED, hub_normalisation, load_weights, reset_parameters
+from flops.budget import parse_budget
 from supernet.network import Supernet
 from supernet.tracing import throwaway
 
@@ -53,7 +57,7 @@ class Setup:
     net: Supernet
     """The first supernet, untrained. Each phase works on a copy."""
     example: torch.Tensor
-    budget: int
+    goal: Goal
     manifest: dict[str, Any]
 
     def search_split(self) -> tuple[Part, Part]:
@@ -71,12 +75,17 @@ def named_settings(request: Request) -> Flat:
         settings["data"] = describe_data(request.data)
     elif isinstance(settings.get("data"), str):
         settings["data"] = describe_data(settings["data"])
-    if isinstance(weights := settings.get("weights"), str) and weights != PRETRAINED:
-        settings["weights"] = str(Path(weights).expanduser().absolute())
+    for key in ("weights", "latency.profile"):
+        if isinstance(path := settings.get(key), str) and path != PRETRAINED:
+            settings[key] = str(Path(path).expanduser().absolute())
     return settings
 
 
-def set_up(request: Request, progress: Progress) -> Setup:
+def set_up(
+    request: Request,
+    progress: Progress,
+    profile_of: Callable[[Recipe, Supernet, torch.Tensor], Profile | None],
+) -> Setup:
     recipe, data = _recipe_and_data(request, progress)
     batcher = Batcher(recipe.images.mean or [], recipe.images.std or [], torch.device("cpu"))
     inputs, labels = data.train.take(torch.arange(2)).sample(2)
@@ -89,15 +98,40 @@ def set_up(request: Request, progress: Progress) -> Setup:
     if recipe.search.metric == "accuracy" and not (classifies or request.objective.own_metric):
         raise InputError("These outputs have no accuracy. Give metric=, or search by loss.")
     _check_small_images(recipe, model, example)
+    prepare(model, example, recipe.latency.target())
     net = build_supernet(model, example, recipe)
+    require_groups(net, recipe)
+    mixed = [group.name for group in net.groups if group.mixed]
+    if mixed and recipe.supernet.step != "sliced":
+        raise InputError(
+            f"A layer normalises or reduces across the channels of {mixed[0]}, so a mask is no "
+            "slice of them. Set supernet.step=sliced."
+        )
+    goal = resolve_goal(net, recipe, profile_of(recipe, net, example))
+    net._rebin(recipe.search.last_bin_size, goal.sensitivities)
+    manifest = _manifest(recipe, request.objective, data, model, net, goal)
+    return Setup(
+        recipe, request.objective, data, model, is_new, classifies, net, example, goal, manifest
+    )
+
+
+def require_groups(net: Supernet, recipe: Recipe) -> None:
     if not any(len(group.legal_widths()) > 1 for group in net.groups):
         reasons = "".join(f"\n  {layer}: {why}" for layer, why in list(net.frozen.items())[:10])
         raise InputError(f"{recipe.model} has nothing to search: no width can change.{reasons}")
-    budget = resolve_budget(net, recipe)
-    manifest = _manifest(recipe, request.objective, data, model, net, budget)
-    return Setup(
-        recipe, request.objective, data, model, is_new, classifies, net, example, budget, manifest
-    )
+
+
+def find_profile(
+    stored: Path | None, recipe: Recipe, net: Supernet, example: torch.Tensor, progress: Progress
+) -> Profile | None:
+    """For a latency budget: the copy that a search has `stored`, the user's file, or a new one."""
+    if "latency" not in parse_budget(recipe.budget):
+        return None
+    if stored and stored.exists():
+        return read_profile(stored, net, example)
+    if recipe.latency.profile:
+        return read_profile(Path(recipe.latency.profile).expanduser(), net, example)
+    return measure_profile(net, example, recipe.latency, progress)
 
 
 def build_supernet(model: nn.Module, example: torch.Tensor, recipe: Recipe) -> Supernet:
@@ -184,9 +218,9 @@ def _check_small_images(recipe: Recipe, model: nn.Module, example: torch.Tensor)
 
 
 def _manifest(
-    recipe: Recipe, objective: Objective, data: Data, model: nn.Module, net: Supernet, budget: int
+    recipe: Recipe, objective: Objective, data: Data, model: nn.Module, net: Supernet, goal: Goal
 ) -> dict[str, Any]:
-    whole, state = net.uniform(1.0), model.state_dict()
+    whole, state, typed = net.uniform(1.0), model.state_dict(), parse_budget(recipe.budget)
     layers = [type(module).__name__ for module in model.modules()]
     return {
         "format": FORMAT,
@@ -197,10 +231,12 @@ def _manifest(
             ),
             "weights": checksum(state) if recipe.weights else None,
             "data": data.fingerprint,
-            "budget": budget,
+            # A latency is as typed, because its milliseconds are measured.
+            "budget": goal.limits | ({"latency": str(typed["latency"])} if goal.profile else {}),
             "loss": objective.own_loss and describe(objective.own_loss),
             "metric": objective.own_metric and describe(objective.own_metric),
         },
+        "budget": goal.limits,
         "input": {"shape": list(data.shape), "mean": recipe.images.mean, "std": recipe.images.std},
         "classes": data.classes,
         "test_images": len(data.test),

@@ -2,24 +2,22 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any
+from pathlib import PurePath
 
 from cafenet.pipeline.job import Job
-from cafenet.pipeline.searching import search_stage
+from cafenet.pipeline.searching import Found, Search
 from cafenet.pipeline.spaces import binned_space, plan_stages, width_sampler
 from cafenet.runs import FORMAT
 from cafenet.runs.folder import STAGES, WIDTHS, RunFolder
 from cafenet.seeding import derive_seed
-from cafenet.training.steps import MinMinStep
-from flops.budget import format_count
-from search.space import BAND, Space
+from cafenet.training.supernet_steps import supernet_step
 from search.stages import Stage
 from supernet.network import Supernet
 
 
 @dataclass(frozen=True)
-class Found:
-    stages: list[dict[str, Any]]
+class Searched:
+    winners: list[Found]
     net: Supernet
     """The last stage's, in which the winner was scored."""
 
@@ -32,9 +30,9 @@ def first_supernet(job: Job) -> Supernet:
     return net
 
 
-def search_widths(job: Job) -> Found:
-    winners: list[dict[str, Any]] = job.writer.read(RunFolder.stages)
-    net = first_supernet(job)
+def search_widths(job: Job) -> Searched:
+    winners: list[Found] = job.writer.read(RunFolder.stages)
+    net, settings = first_supernet(job), job.setup.recipe.search
     for stage in _schedule(job):
         starts = [job.setup.net.uniform(1.0)]
         if stage.number > 1:
@@ -43,31 +41,21 @@ def search_widths(job: Job) -> Found:
             net = net._narrowed_around(last["widths"], last["pattern"], stage.bin_size)
             _train(job, net, stage)
         if stage.number > len(winners):
-            widths, score = search_stage(job, net, _space(job, net, stage), stage.number, starts)
+            goal, is_final = job.setup.goal.within(stage.budget), stage.number == settings.stages
+            search = Search(job, net, net.groups, goal, settings, PurePath(), stage.number)
+            found = search.winner(f"Searching stage {stage.number}", starts, is_final)
+            bins = {group.name: group.bin for group in net.groups}
             winners.append(
-                {
-                    "budget": {"flops": stage.budget},
-                    "bin_size": stage.bin_size,
-                    "bins": {group.name: group.bin for group in net.groups},
-                    "widths": widths,
-                    "flops": net.flops(widths),
-                    "pattern": score.pattern,
-                    "score": score.value,
-                }
+                {"budget": stage.budget, "bin_size": stage.bin_size, "bins": bins, **found}
             )
-            if stage.number == job.setup.recipe.search.stages:
-                job.writer.write_json(WIDTHS, widths)
+            if is_final:
+                job.writer.write_json(WIDTHS, found["widths"])
             job.writer.write_json(STAGES, {"format": FORMAT, "stages": winners})
-            _announce(job, stage, net.flops(widths))
-    return Found(winners, net)
+    return Searched(winners, net)
 
 
 def _schedule(job: Job) -> list[Stage]:
-    return plan_stages(job.setup.net, job.setup.recipe, job.setup.budget)
-
-
-def _space(job: Job, net: Supernet, stage: Stage) -> Space:
-    return binned_space(net, job.setup.recipe.space.min_ratio, stage.budget)
+    return plan_stages(job.setup.net, job.setup.recipe, job.setup.goal)
 
 
 def _train(job: Job, net: Supernet, stage: Stage) -> None:
@@ -75,22 +63,14 @@ def _train(job: Job, net: Supernet, stage: Stage) -> None:
     settings = recipe.supernet
     if stage.number > 1:
         settings = settings.model_copy(update={"epochs": settings.later_epochs})
-    step = MinMinStep(
+    space = binned_space(net.groups, recipe.space.min_ratio, job.setup.goal.within(stage.budget))
+    step = supernet_step(
         trainer.hardware.place(net),
         job.setup.objective.loss(settings.label_smoothing),
-        width_sampler(net, _space(job, net, stage), settings.budget_share),
+        width_sampler(net, space, settings.budget_share),
         trainer.ranks,
+        settings,
     )
     name = f"supernet-{stage.number}"
     seed = derive_seed(recipe.seed, name)
     trainer.train(name, net, step, job.search_parts[0], settings, seed, settings.decay_unused)
-
-
-def _announce(job: Job, stage: Stage, flops: int) -> None:
-    shortfall = (
-        " The steps allow no more; a lower space.align may." if flops < BAND * stage.budget else ""
-    )
-    job.trainer.progress.say(
-        f"Stage {stage.number}: the winner has {format_count(flops)} FLOPs, "
-        f"{flops / stage.budget:.1%} of {format_count(stage.budget)}.{shortfall}"
-    )

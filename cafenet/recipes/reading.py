@@ -78,6 +78,8 @@ def validate(settings: Flat) -> Recipe:
         raise InputError(f"The setting {key} {rule}, but is {problem['input']!r}.") from error
     with as_input_error():
         parse_budget(recipe.budget)
+    if recipe.latency.runtime == "onnxruntime" and recipe.latency.device != "cpu":
+        raise InputError("ONNX Runtime is timed on the CPU only, so latency.device must be cpu.")
     if recipe.retrain.distill and not recipe.weights:
         raise InputError("retrain.distill needs a trained original to learn from. Give `weights`.")
     return recipe

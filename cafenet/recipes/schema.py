@@ -100,6 +100,8 @@ class SupernetSettings(TrainingSettings):
     """Share of the drawn widths that one common ratio rescales onto the stage's budget."""
     decay_unused: bool = False
     """Whether weight decay also shrinks the channels that a step did not use."""
+    step: Literal["sliced", "masked", "fastest"] = "sliced"
+    """`masked` runs at full width, as a CUDA graph on CUDA. `fastest` times both and picks one."""
 
 
 class SearchSettings(Settings):
@@ -121,9 +123,9 @@ class SearchSettings(Settings):
     """What ranks candidates. A run's own metric takes the place of accuracy."""
     scorer: Literal["racing", "exhaustive"] = "racing"
     """Screen on a few images and race the best, or give every pattern all validation images."""
-    batch_size: int = Field(default=256, ge=2)
+    batch_size: int = Field(default=128, ge=2)
     """Validation images a pass. The racing scorer takes batch-norm statistics from each batch."""
-    screen_batches: int = Field(default=2, ge=1)
+    screen_batches: int = Field(default=4, ge=1)
     """Racing: the batches that every candidate sees."""
     finalists: int = Field(default=8, ge=1, le=10_000)
     """Racing: the candidates that go on to more images."""
@@ -146,6 +148,27 @@ class RetrainSettings(TrainingSettings):
     """Also train the model at its own widths, for comparison."""
 
 
+class Target(Settings):
+    runtime: Literal["pytorch", "onnxruntime"] = "pytorch"
+    """What networks are timed in, for a latency budget and for the report."""
+    batch_size: int = Field(default=1, ge=1, le=65_536)
+    """Examples in a timed pass."""
+    threads: int | None = Field(default=None, ge=1, le=1024)
+    """CPU threads of that pass. Unset: the runtime's default."""
+    device: str = "cpu"
+    """A torch device. ONNX Runtime is timed on the CPU only."""
+
+
+class LatencySettings(Target):
+    profile: str | None = None
+    """A file from `cafenet profile`. Unset: a run with a latency budget measures its own."""
+    samples: int = Field(default=150, ge=10, le=100_000)
+    """Networks that a profile times."""
+
+    def target(self) -> Target:
+        return Target(**{name: getattr(self, name) for name in Target.model_fields})
+
+
 class Recipe(Settings):
     model: str = "resnet20"
     """A zoo name, `torchvision:NAME`, `timm:NAME` or `path/to/file.py:factory`."""
@@ -154,7 +177,8 @@ class Recipe(Settings):
     data: str = "digits"
     """`digits`, `cifar10`, `cifar100`, or a path: a CIFAR folder, an image folder or a `.npz`."""
     budget: StrictStr | StrictFloat = "50%"
-    """Multiply-adds per image (`30M`), or a share of the model's (`50%`)."""
+    """Multiply-adds per image (`30M`), a share of the model's (`50%`), or limits by name
+    (`flops=50%,params=200k,latency=2ms`)."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Decides all splits, weights and draws."""
     device: str = "auto"
@@ -169,6 +193,7 @@ class Recipe(Settings):
     supernet: SupernetSettings = SupernetSettings()
     search: SearchSettings = SearchSettings()
     retrain: RetrainSettings = RetrainSettings()
+    latency: LatencySettings = LatencySettings()
 
 
 SECTIONS: dict[str, type[Settings]] = {

@@ -46,7 +46,8 @@ def candidates_figure(candidates: Sequence[Record], stages: Sequence[Record], sc
             axes.scatter(
                 *_columns(won, "flops", "score"), 120, "#d55e00", marker="*", label="winner"
             )
-            axes.axvline(stages[number]["budget"]["flops"], color="grey", ls=":", label="budget")
+            if budget := stages[number]["budget"].get("flops"):
+                axes.axvline(budget, color="grey", ls=":", label="budget")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.xaxis.set_major_locator(MaxNLocator(4))
     if stages:
@@ -64,6 +65,20 @@ def progress_figure(candidates: Sequence[Record], score: str) -> Figure:
         axes.scatter(counts, scores, 8, _COLOURS["base"])
         axes.step(counts, np.maximum.accumulate(scores), _COLOURS["searched"], where="post")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    return figure
+
+
+def front_figure(points: dict[str, Record], score: str) -> Figure:
+    figure, (axes,) = _panels(1, height=4)
+    (quantity,) = next(iter(points.values()))["budget"]
+    axes.step(*_columns(list(points.values()), quantity, "score"), ".-", where="post")
+    for name, point in points.items():
+        place, number = (point[quantity], point["score"]), name.rpartition("-")[2]
+        axes.annotate(number, place, (2, -10), textcoords="offset points", size=7)
+    across = {"flops": "FLOPs", "params": "parameters", "latency": "predicted latency in ms"}
+    axes.set(xlabel=across[quantity], ylabel=score)
+    if quantity != "latency":
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     return figure
 
 

@@ -15,7 +15,9 @@ from cafenet.recipes.reading import flatten
 from cafenet.report import figures
 from cafenet.report.verdict import comparison_table, verdict
 from cafenet.runs.folder import CANDIDATES, METRICS, RunFolder
-from flops.budget import format_count
+from flops.budget import format_costs, format_count
+
+_SCORES = {"loss": "minus validation loss", "accuracy": "validation score"}
 
 
 def write_report(folders: Sequence[RunFolder], path: Path) -> None:
@@ -23,7 +25,7 @@ def write_report(folders: Sequence[RunFolder], path: Path) -> None:
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters["count"] = format_count
+    environment.filters |= {"count": format_count, "costs": format_costs}
     runs = [_run_section(folder) for folder in folders]
     differing = [
         key for key in runs[0]["recipe"] if len({str(run["recipe"].get(key)) for run in runs}) > 1
@@ -35,11 +37,7 @@ def write_report(folders: Sequence[RunFolder], path: Path) -> None:
 def _run_section(folder: RunFolder) -> dict[str, Any]:
     manifest, result, stages = folder.manifest(), folder.result(), folder.stages()
     candidates, metrics = folder.lines(CANDIDATES), folder.lines(METRICS)
-    score = (
-        "minus validation loss"
-        if manifest["recipe"]["search"]["metric"] == "loss"
-        else "validation score"
-    )
+    score = _SCORES[manifest["recipe"]["search"]["metric"]]
     drawn: dict[str, Figure] = {}
     if result:
         networks = {role: result[role] for role in ("base", "uniform", "searched")}
@@ -49,18 +47,28 @@ def _run_section(folder: RunFolder) -> dict[str, Any]:
             candidates, stages, score
         )
         drawn["Progress of the search"] = figures.progress_figure(candidates, score)
+    searches = {name: each for name, each in folder.searches().items() if each["networks"]}
+    for name, search in searches.items():
+        if search["identity"]["front"]:
+            label = _SCORES[search["identity"]["search"]["metric"]]
+            drawn[f"Score against cost: {name}"] = figures.front_figure(search["networks"], label)
     if metrics:
         drawn["Training curves"] = figures.training_figure(metrics, result)
-    comparisons = {"": result, **result.get("edited", {})} if result else {}
+    comparisons = {"": result, **result["others"]} if result else {}
     return {
         "name": folder.path.resolve().name,
         "manifest": manifest,
         "recipe": flatten(manifest["recipe"]),
         "result": result,
         "stages": stages,
+        "found": {
+            name: each for search in searches.values() for name, each in search["networks"].items()
+        },
         "comparisons": [
             {
                 "name": name,
+                "budget": each["budget"],
+                "timed_in": each["timed_in"],
                 "verdict": verdict(each, manifest["test_images"]),
                 "table": comparison_table(each),
             }

@@ -2,7 +2,7 @@
 
 import json
 import os
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from cafenet.errors import InputError, as_input_error, did_you_mean
@@ -15,8 +15,17 @@ RESULT = "result.json"
 WIDTHS = "widths.json"
 METRICS = "metrics.jsonl"
 CANDIDATES = "candidates.jsonl"
+TIMINGS = "timings.jsonl"
+PROFILE = "latency.json"
+SEARCH = "search.json"
+FRONT = "front.csv"
 REPORT = "report.html"
 LOCK = ".lock"
+
+
+def search_home(name: str) -> PurePath:
+    """The folder, within a run, of a search besides the run's own."""
+    return PurePath("searches", name)
 
 
 def check_format(content: Any, path: Path) -> None:
@@ -50,7 +59,11 @@ class RunFolder:
     def stages(self) -> list[dict[str, Any]]:
         return self._document(STAGES)["stages"] if (self.path / STAGES).exists() else []
 
-    def lines(self, name: str) -> list[dict[str, Any]]:
+    def searches(self) -> dict[str, dict[str, Any]]:
+        names = sorted(path.parent.name for path in self.path.glob(str(search_home("*") / SEARCH)))
+        return {name: self._document(search_home(name) / SEARCH) for name in names}
+
+    def lines(self, name: str | PurePath) -> list[dict[str, Any]]:
         """A last line without its newline is one that a kill cut short, and is left out."""
         path = self.path / name
         lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
@@ -68,14 +81,18 @@ class RunFolder:
 
     def finished_network(self, name: str) -> Path:
         self.manifest()
-        if not self.result():
+        result = self.result()
+        if not result:
             raise InputError(f"{self.path} has no retrained network yet. Continue the run first.")
+        name = "searched" if name == result["name"] else name
         known = sorted(path.stem for path in self.network_path(name).parent.glob("[!.]*"))
-        if name not in (*known, "searched", "uniform"):
-            raise InputError(f"{self.path} has no network {name!r}. {did_you_mean(name, known)}")
-        return self.network_path(name)
+        if name in (*known, "searched", "uniform"):
+            return self.network_path(name)
+        if any(name in search["networks"] for search in self.searches().values()):
+            raise InputError(f"First retrain it: cafenet retrain {self.path} --network {name}")
+        raise InputError(f"{self.path} has no network {name!r}. {did_you_mean(name, known)}")
 
-    def _document(self, name: str) -> dict[str, Any]:
+    def _document(self, name: str | PurePath) -> dict[str, Any]:
         with as_input_error(f"{self.path / name} is damaged"):
             content = json.loads(read_text(self.path / name))
         check_format(content, self.path / name)

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable
 from functools import wraps
+from pathlib import PurePath
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from filelock import FileLock, Timeout
@@ -11,7 +12,7 @@ from torch import nn
 
 from cafenet.errors import InputError, as_input_error, import_extra
 from cafenet.files import PARTIAL, write_bytes, write_json
-from cafenet.runs.folder import CANDIDATES, LOCK, METRICS, RunFolder
+from cafenet.runs.folder import CANDIDATES, LOCK, METRICS, TIMINGS, RunFolder
 from cafenet.runs.network_files import save_network
 from cafenet.runs.tensor_files import load_tensors, save_tensors
 from cafenet.training.loop import Tensors
@@ -70,8 +71,10 @@ class RunWriter:
         self._open_tensorboard = module and (
             lambda: module.SummaryWriter(self.path / "tensorboard")
         )
-        if (log := self.path / CANDIDATES).exists():
-            os.truncate(log, log.read_bytes().rfind(b"\n") + 1)
+        for log in (*self.path.rglob(CANDIDATES), *self.path.rglob(TIMINGS)):
+            # A kill may have cut the last line short, and the next must not be joined to it.
+            if not (content := log.read_bytes()).endswith(b"\n"):
+                os.truncate(log, content.rfind(b"\n") + 1)
 
     def close(self) -> None:
         if self._tensorboard:
@@ -79,8 +82,12 @@ class RunWriter:
         self._lock.release()
 
     @_on_leader
-    def write_json(self, name: str, content: Any) -> None:
+    def write_json(self, name: str | PurePath, content: Any) -> None:
         write_json(self.path / name, content)
+
+    @_on_leader
+    def write_bytes(self, name: str, content: bytes) -> None:
+        write_bytes(self.path / name, content)
 
     @_on_leader
     def save_network(self, name: str, network: nn.Module, card: dict[str, Any]) -> None:
@@ -112,8 +119,8 @@ class RunWriter:
             self._tensorboard.flush()
 
     @_on_leader
-    def log_candidates(self, records: list[dict[str, Any]]) -> None:
-        with (self.path / CANDIDATES).open("ab") as log:
+    def append_lines(self, name: PurePath, records: list[dict[str, Any]]) -> None:
+        with (self.path / name).open("ab") as log:
             log.write(b"".join(map(_encoded, records)))
 
 

@@ -33,8 +33,9 @@ def accuracy(outputs: Any, labels: torch.Tensor) -> torch.Tensor:
 
 @torch.no_grad()
 def mean_over(model: Callable[[Any], Any], batches: Iterable[Batch], measure: Measure) -> float:
-    total, count = 0.0, 0
+    means, sizes = [], []
     for inputs, labels in batches:
-        total += float(measure(model(inputs), labels)) * len(labels)
-        count += len(labels)
-    return total / count
+        means.append(measure(model(inputs), labels))
+        sizes.append(len(labels))
+    # Read only now, so that the device never waits between batches.
+    return sum(float(mean) * size for mean, size in zip(means, sizes, strict=True)) / sum(sizes)

@@ -87,13 +87,11 @@ class Optimizer:
         for part, peak in zip(self._parts, (settings.lr, settings.muon_lr), strict=False):
             for group in part.param_groups:
                 group["lr"] = peak * factor
-        for kernel in self._kernels:
-            self._decay(kernel, kernel, -settings.muon_lr * factor * _MUON_DECAY)
-        for matrix in [] if self._decay_unused else self._matrices:
-            if settings.optimizer == "adamw":
-                self._decay(matrix, matrix, -settings.lr * factor * settings.weight_decay)
-            else:
-                self._decay(matrix.grad, matrix, settings.weight_decay)
+        self._decay(self._kernels, -settings.muon_lr * factor * _MUON_DECAY)
+        if not self._decay_unused and settings.optimizer == "adamw":
+            self._decay(self._matrices, -settings.lr * factor * settings.weight_decay)
+        elif not self._decay_unused:
+            self._decay(self._matrices, settings.weight_decay, through_gradients=True)
         for part in self._parts:
             part.step()
             part.zero_grad()
@@ -121,10 +119,15 @@ class Optimizer:
                     )
             part.load_state_dict(part.state_dict() | {"state": state})
 
-    def _decay(self, target: torch.Tensor | None, weight: nn.Parameter, rate: float) -> None:
-        if target is None or weight.grad is None:
+    def _decay(self, weights: list[Any], rate: float, through_gradients: bool = False) -> None:
+        weights = [weight for weight in weights if weight.grad is not None]
+        if not weights:
             return
+        gradients = [weight.grad for weight in weights]
+        targets = gradients if through_gradients else weights
         if self._decay_unused:
-            target.add_(weight, alpha=rate)
+            torch._foreach_add_(targets, weights, alpha=rate)
         else:
-            target.addcmul_(weight, weight.grad.sign().abs_(), value=rate)
+            used = torch._foreach_sign(gradients)
+            torch._foreach_abs_(used)
+            torch._foreach_addcmul_(targets, weights, used, rate)

@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from cafenet.training.objective import Measure
-from cafenet.training.ranks import Ranks
 from cafenet.zoo.classifier import logits_of
-from supernet.network import Supernet, Widths
+from supernet.network import Widths
 
 Step = Callable[[torch.Tensor, torch.Tensor, np.random.Generator], torch.Tensor]
 """From inputs, labels and a generator that all ranks share, to the loss to back-propagate."""
@@ -45,24 +44,3 @@ class DistillingStep(PlainStep):
         own = F.log_softmax(logits_of(outputs).float() / self.temperature, dim=1)
         imitation = F.kl_div(own, target, reduction="batchmean") * self.temperature**2
         return self.share * imitation + (1 - self.share) * self.loss(outputs, labels)
-
-
-@dataclass(frozen=True)
-class MinMinStep:
-    """Draw widths, run their patterns, and keep only the graph of the one with the least loss."""
-
-    net: Supernet
-    loss: Measure
-    draw: DrawWidths
-    ranks: Ranks
-
-    def __call__(
-        self, inputs: torch.Tensor, labels: torch.Tensor, rng: np.random.Generator
-    ) -> torch.Tensor:
-        widths = self.draw(rng)
-        patterns = self.net._distinct_patterns(widths)
-        losses = (self.loss(self.net(inputs, widths, pattern), labels) for pattern in patterns)
-        if len(patterns) == 1:
-            return next(losses)
-        # All ranks must back-propagate the same pattern, so they compare their mean loss.
-        return min(losses, key=lambda loss: self.ranks.mean(loss).item())

@@ -15,7 +15,7 @@ def comparison(searched, uniform):
     return {
         "searched": network(8, searched),
         "uniform": network(16, uniform),
-        "widths_from": "search",
+        "widths_from": "stages",
     }
 
 

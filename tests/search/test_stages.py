@@ -5,19 +5,19 @@ from search.stages import stage_schedule
 
 
 def test_budget_and_bin_size_fall_linearly():
-    stages = stage_schedule(1000, 400, 3, first_bin_size=16, last_bin_size=4)
-    assert [stage.budget for stage in stages] == [800, 600, 400]
+    stages = stage_schedule({"a": 1000}, {"a": 400}, 3, first_bin_size=16, last_bin_size=4)
+    assert [stage.budget["a"] for stage in stages] == [800, 600, 400]
     assert [stage.bin_size for stage in stages] == [16, 10, 4]
 
 
 def test_the_geometric_schedule_divides_by_one_factor():
-    stages = stage_schedule(1000, 400, 3, 16, 4, "geometric")
+    stages = stage_schedule({"a": 1000}, {"a": 400}, 3, 16, 4, "geometric")
     assert [stage.bin_size for stage in stages] == pytest.approx([16, 8, 4])
 
 
 def test_a_single_stage_has_the_last_budget_and_bins():
-    (stage,) = stage_schedule(1000, 333, 1, 16, 4)
-    assert (stage.budget, stage.bin_size) == (333, 4)
+    (stage,) = stage_schedule({"a": 1000}, {"a": 333}, 1, 16, 4)
+    assert (stage.budget, stage.bin_size) == ({"a": 333}, 4)
 
 
 def test_racing_halves_the_field_and_doubles_the_effort():

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import cafenet
-from cafenet.pipeline.spaces import binned_space, named, resolve_budget, uniform_rival
+from cafenet.pipeline.goal import resolve_goal
+from cafenet.pipeline.spaces import binned_space, named, uniform_rival
 from cafenet.recipes.reading import validate
 from tests.support import assert_right_cuts, conv
 
@@ -68,10 +69,10 @@ def test_a_right_cut_within_the_budget_or_a_clear_refusal(seed):
         recipe = validate({"budget": f"{flops} FLOPs", "space.min_ratio": 0})
         if not narrowest <= flops <= widest:
             with pytest.raises(cafenet.InputError, match=f"{narrowest:,} to {widest:,}"):
-                resolve_budget(net, recipe)
+                resolve_goal(net, recipe)
             continue
-        budget = resolve_budget(net, recipe)
-        space = binned_space(net, 0, budget)
+        goal = resolve_goal(net, recipe)
+        space = binned_space(net.groups, 0, goal)
         widths = named(net, space.candidate(space.sample(np.random.default_rng(seed))))
         assert net.flops(widths) <= flops
-        assert net.flops(uniform_rival(net, net.flops(widths), budget)) <= flops
+        assert net.flops(uniform_rival(net, goal, net.flops(widths) / flops)) <= flops

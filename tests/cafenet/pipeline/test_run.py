@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import cafenet
+from cafenet.pipeline.goal import Goal
 from cafenet.pipeline.spaces import uniform_rival
 from cafenet.runs.folder import CANDIDATES, METRICS, RunFolder
 from experiments.kills import outcome_of
@@ -52,7 +53,7 @@ def test_every_candidate_uses_its_stages_budget(finished):
 def test_the_uniform_rival_is_even_and_matches_the_flops(name, share):
     net = cafenet.Supernet(cafenet.create_model(name), torch.zeros(1, 3, 32, 32))
     flops = int(net.flops(net.uniform(1.0)) * share)
-    rival = uniform_rival(net, flops, flops)
+    rival = uniform_rival(net, Goal.of(net, {"flops": flops}), load=1)
     assert 0.98 * flops <= net.flops(rival) <= flops
     for group in net.groups:
         assert abs(rival[group.name] - group.width * share**0.5) <= max(

@@ -7,8 +7,10 @@ import cafenet
 from cafenet.recipes.schema import TrainingSettings
 from cafenet.training.optimizer import Optimizer, rate_factor
 from cafenet.training.ranks import Ranks
-from cafenet.training.steps import DistillingStep, MinMinStep
-from tests.support import chain
+from cafenet.training.steps import DistillingStep
+from cafenet.training.supernet_steps import FastestStep, MaskedStep, MinMinStep
+from experiments.cut_check import randomise
+from tests.support import Wired, chain, conv
 
 WIDTHS = {"0.0": 24}
 BINS_OF_PATTERN = [[1, 1, 1, 0], [1, 1, 0, 1], [1, 0, 1, 1]]
@@ -34,6 +36,45 @@ def test_only_the_pattern_of_least_loss_gets_gradients():
         assert used.tolist() == BINS_OF_PATTERN[winner]
         winners.add(winner)
     assert len(winners) > 1
+
+
+def gated_concatenation():
+    parts = {"a": conv(16, 32, 3, groups=16), "b": conv(32, 16)}
+    return Wired(lambda m, x: torch.cat([x * m.b(m.a(x)).sigmoid(), x], 1), 32, **parts)
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: cafenet.create_model("resnet20@0.5"), gated_concatenation]
+)
+@pytest.mark.parametrize("offset", [0, 1])
+def test_the_masked_step_equals_the_sliced_one(build, offset):
+    images, labels = torch.randn(8, 3, 8, 8), torch.arange(8) % 3
+    net = randomise(cafenet.Supernet(build(), images, offset))
+    statistics = [buffer.clone() for buffer in net.buffers()]
+    for seed in range(3):
+        outcomes = []
+        for kind in (MinMinStep, MaskedStep):
+            step = kind(net, F.cross_entropy, net.sample, Ranks(torch.device("cpu")))
+            loss = step(images.double(), labels, np.random.default_rng(seed))
+            outcomes.append((loss, torch.autograd.grad(loss, list(net.parameters()))))
+        torch.testing.assert_close(*outcomes)
+    torch.testing.assert_close(list(net.buffers()), statistics)
+
+
+def test_the_fastest_step_is_chosen_by_the_clock(monkeypatch):
+    clock, layer = [0.0], torch.nn.Linear(1, 1)
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
+
+    def lasting(seconds):
+        def step(inputs, labels, rng):
+            clock[0] += seconds
+            return layer(inputs).sum() * 0 + seconds
+
+        return step
+
+    step = FastestStep([lasting(3), lasting(1), lasting(2)], layer, Ranks(torch.device("cpu")))
+    assert step(torch.ones(1), None, None) == 1
+    assert layer.weight.grad is None
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon"])

@@ -1,0 +1,1 @@
+"""Latency: timing networks in a runtime, and profiles that predict it for any widths."""

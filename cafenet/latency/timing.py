@@ -1,0 +1,96 @@
+"""Time networks on this machine. They take turns, so that noise hits all alike."""
+
+import copy
+import io
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from statistics import median
+
+import torch
+from torch import nn
+
+from cafenet.errors import as_input_error, import_extra
+from cafenet.recipes.schema import Target
+
+_WARM_UP_PASSES = 3
+_LEAST_TURNS = 5
+# A deployed network finds its weights in the cache, so the first pass of a turn is not counted.
+_PASSES_PER_TURN = 3
+
+Pass = Callable[[], object]
+
+
+def describe_target(target: Target) -> str:
+    runtime = "ONNX Runtime" if target.runtime == "onnxruntime" else "PyTorch"
+    threads = (
+        f"{target.threads} thread{'s' * (target.threads > 1)}" if target.threads else "all cores"
+    )
+    where = f"the CPU with {threads}" if target.device == "cpu" else target.device
+    return f"{runtime} in fp32 at batch size {target.batch_size}, on {where}"
+
+
+def prepare(network: nn.Module, example: torch.Tensor, target: Target) -> Pass:
+    """One warmed-up pass of a copy of `network` in the target's runtime."""
+    batch = example[:1].expand(target.batch_size, *example.shape[1:]).contiguous()
+    build = _onnx_pass if target.runtime == "onnxruntime" else _torch_pass
+    problem = f"Cannot time the model in {describe_target(target)}"
+    with as_input_error(problem, Exception), torch.no_grad(), _threads(target):
+        one_pass = build(copy.deepcopy(network).eval(), batch, target)
+        for _ in range(_WARM_UP_PASSES):
+            one_pass()
+    return one_pass
+
+
+def time_in_turn(passes: Sequence[Pass], target: Target, seconds: float) -> list[float]:
+    """Median milliseconds of each pass, over about `seconds` in all."""
+    times: list[list[float]] = [[] for _ in passes]
+    deadline, turns = time.perf_counter() + seconds, 0
+    with torch.no_grad(), _threads(target):
+        while turns < _LEAST_TURNS or time.perf_counter() < deadline:
+            turns += 1
+            for one_pass, its_times in zip(passes, times, strict=True):
+                its_times += [_milliseconds(one_pass) for _ in range(_PASSES_PER_TURN)][1:]
+    return [median(its_times) for its_times in times]
+
+
+def _milliseconds(one_pass: Pass) -> float:
+    started = time.perf_counter()
+    one_pass()
+    return (time.perf_counter() - started) * 1000
+
+
+def _torch_pass(network: nn.Module, batch: torch.Tensor, target: Target) -> Pass:
+    network, batch = network.to(target.device), batch.to(target.device)
+
+    def one_pass() -> None:
+        network(batch)
+        if not batch.is_cpu:
+            torch.accelerator.synchronize(batch.device)
+
+    return one_pass
+
+
+def _onnx_pass(network: nn.Module, batch: torch.Tensor, target: Target) -> Pass:
+    runtime, exported = import_extra("onnxruntime", "onnx"), io.BytesIO()
+    # A profile exports hundreds of networks, and the tracing exporter is over ten times as fast.
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(network, (batch,), exported, dynamo=False, input_names=["input"])  # type: ignore[arg-type]
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = target.threads or 0
+    # Else the threads of one session still spin while the next has its turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = runtime.InferenceSession(exported.getvalue(), options, ["CPUExecutionProvider"])
+    feed = {"input": batch.numpy()}
+    return lambda: session.run(None, feed)
+
+
+@contextmanager
+def _threads(target: Target) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(target.threads or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

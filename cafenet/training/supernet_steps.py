@@ -1,0 +1,127 @@
+"""The steps of a supernet: min-min on slices of its weights, or on masks at full width."""
+
+import time
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from cafenet.recipes.schema import SupernetSettings
+from cafenet.training.objective import Measure
+from cafenet.training.ranks import Ranks
+from cafenet.training.steps import DrawWidths, Step
+from supernet.network import Supernet
+
+_PATTERNS_PER_READ = 3
+_WARM_UP_STEPS = 3
+_TIMED_STEPS = 10
+
+
+def supernet_step(
+    net: Supernet, loss: Measure, draw: DrawWidths, ranks: Ranks, settings: SupernetSettings
+) -> Step:
+    if settings.step == "sliced":
+        return MinMinStep(net, loss, draw, ranks)
+    masked = MaskedStep(net, loss, draw, ranks)
+    if settings.step == "masked":
+        return masked
+    return FastestStep([MinMinStep(net, loss, draw, ranks), masked], net, ranks)
+
+
+@dataclass(frozen=True)
+class MinMinStep:
+    """Draw widths, run their patterns, and keep only the graph of the one with the least loss."""
+
+    net: Supernet
+    loss: Measure
+    draw: DrawWidths
+    ranks: Ranks
+
+    def __call__(
+        self, inputs: torch.Tensor, labels: torch.Tensor, rng: np.random.Generator
+    ) -> torch.Tensor:
+        widths = self.draw(rng)
+        patterns = self.net._distinct_patterns(widths)
+        losses = (self.loss(self.net(inputs, widths, pattern), labels) for pattern in patterns)
+        # To read a loss is to wait for the GPU, so several graphs are held for one reading there.
+        held, per_read = [next(losses)], 1 if inputs.is_cpu else _PATTERNS_PER_READ - 1
+        for _ in range(1, len(patterns), per_read):
+            held += islice(losses, per_read)
+            # All ranks must back-propagate the same pattern, so they compare their mean loss.
+            held = [held[int(self.ranks.mean(torch.stack(held).detach()).argmin())]]
+        return held[0]
+
+
+class MaskedStep:
+    """Min-min with static shapes and no wait for the device, captured as CUDA graphs on CUDA.
+
+    A captured backward pass cannot pick among graphs, so the best pattern is run a second time.
+    """
+
+    def __init__(self, net: Supernet, loss: Measure, draw: DrawWidths, ranks: Ranks) -> None:
+        self._net, self._loss, self._draw, self._ranks = net, loss, draw, ranks
+        self._passes: dict[tuple[torch.Size, bool], nn.Module] = {}
+
+    def __call__(
+        self, inputs: torch.Tensor, labels: torch.Tensor, rng: np.random.Generator
+    ) -> torch.Tensor:
+        masks = self._net._pattern_masks(self._draw(rng)).to(inputs.device, non_blocking=True)
+        if len(masks) > 1:
+            losses = self._run(inputs, labels, masks, learns=False).detach()
+            masks = masks.index_select(0, self._ranks.mean(losses).argmin(0, keepdim=True))
+        return self._run(inputs, labels, masks, learns=True)[0]
+
+    def _run(self, *tensors: torch.Tensor, learns: bool) -> torch.Tensor:
+        key = (tensors[0].shape, learns)
+        if key not in self._passes:
+            passes: Any = _MaskedLosses(self._net, self._loss, learns)
+            if tensors[0].is_cuda:
+                static = tuple(tensor.clone() for tensor in tensors)
+                passes = torch.cuda.make_graphed_callables(passes, static, allow_unused_input=True)
+            self._passes[key] = passes
+        return self._passes[key](*tensors)
+
+
+class _MaskedLosses(nn.Module):
+    def __init__(self, net: Supernet, loss: Measure, learns: bool) -> None:
+        super().__init__()
+        self.model, self._masker, self._loss, self._learns = net.model, net._masker(), loss, learns
+
+    def forward(
+        self, inputs: torch.Tensor, labels: torch.Tensor, masks: torch.Tensor
+    ) -> torch.Tensor:
+        losses = []
+        with torch.set_grad_enabled(self._learns):
+            for mask in masks:
+                with self._masker.masked(mask):
+                    losses.append(self._loss(self.model(inputs), labels))
+            return torch.stack(losses)
+
+
+class FastestStep:
+    """Times `steps` on its first batch, over the same widths, and is the fastest from then on."""
+
+    def __init__(self, steps: list[Step], model: nn.Module, ranks: Ranks) -> None:
+        self.steps, self._model, self._ranks = steps, model, ranks
+
+    def __call__(
+        self, inputs: torch.Tensor, labels: torch.Tensor, rng: np.random.Generator
+    ) -> torch.Tensor:
+        if len(self.steps) > 1:
+            seconds = [self._seconds(step, inputs, labels) for step in self.steps]
+            self.steps = [self.steps[int(self._ranks.mean(inputs.new_tensor(seconds)).argmin())]]
+        return self.steps[0](inputs, labels, rng)
+
+    def _seconds(self, step: Step, inputs: torch.Tensor, labels: torch.Tensor) -> float:
+        rng = np.random.default_rng(0)
+        for count in (_WARM_UP_STEPS, _TIMED_STEPS):
+            started = time.perf_counter()
+            for _ in range(count):
+                step(inputs, labels, rng).backward()
+                self._model.zero_grad()
+            if not inputs.is_cpu:
+                torch.accelerator.synchronize()
+        return time.perf_counter() - started
