@@ -15,11 +15,11 @@ from flops.bins import sensitive_bins, useful_bin_sizes
 from supernet.checking import checked_grouping
 from supernet.grouping import Coupling, frozen_by_name
 from supernet.groups import Group
-from supernet.importance import by_importance
-from supernet.layout import Layout, Slicer
+from supernet.importance import atom_importance
+from supernet.layout import Layout, Slicer, device_of
 from supernet.masking import Masker
 from supernet.patterns import MAX_OFFSET, pattern_channels, pattern_count, sharing_degree
-from supernet.recording import Ids, Inputs
+from supernet.recording import Ids, Inputs, map_tensors
 from supernet.statistics import measure_statistics
 from supernet.tracing import trace_model
 from supernet.widening import widened
@@ -43,8 +43,9 @@ class Supernet(nn.Module):
         bin_size: beta, the channels in a bin of the group whose channels cost the most.
             By default it is chosen so that a typical group has up to 16 bins.
         freeze: Names or glob patterns of layers, or of their parents, that keep their width.
-        sort_channels: Let narrow widths keep the channels with the largest weights.
     """
+
+    _layout: Layout
 
     def __init__(
         self,
@@ -56,7 +57,6 @@ class Supernet(nn.Module):
         *,
         bin_size: float | None = None,
         freeze: Sequence[str] = (),
-        sort_channels: bool = False,
     ) -> None:
         super().__init__()
         _check_options(model, offset, align, widen, bin_size)
@@ -79,12 +79,6 @@ class Supernet(nn.Module):
         groups = [Group.of(coupling, align, widen) for coupling in grouping.couplings]
         layout = grouping.layout()
         model, wide = widened(model, layout, [group.max_width // group.unit for group in groups])
-        if sort_channels:
-            ranked = by_importance(traced.model, layout).orders
-            pairs = zip(ranked, wide.orders, strict=True)
-            wide = replace(
-                wide, orders=tuple(np.r_[own, every[len(own) :]] for own, every in pairs)
-            )
         self._adopt(model, wide, groups, bin_size)
 
     def uniform(self, ratio: float) -> dict[str, int]:
@@ -118,6 +112,26 @@ class Supernet(nn.Module):
         batches = [batches] if isinstance(batches, torch.Tensor) else batches
         with self._sliced(widths, pattern, keep_statistics=True) as model:
             measure_statistics(model, map(self._without_labels, batches))
+
+    def sort_channels(self, batches: Iterable[Any]) -> None:
+        """Let narrow widths keep the channels that the outputs depend on most.
+
+        For trained weights, before the supernet is trained. `batches` are as for `calibrate`;
+        a few dozen small ones do. No tensor moves, so the model's own widths compute the same.
+        """
+        batches = [batches] if isinstance(batches, torch.Tensor) else batches
+        net, device = copy.deepcopy(self).eval().requires_grad_(), device_of(self)
+        inputs = (
+            map_tensors(lambda tensor: tensor.to(device), self._without_labels(batch))
+            for batch in batches
+        )
+        with torch.enable_grad():
+            importance = atom_importance(net.model, self._layout, map(net, inputs))
+        orders = []
+        for group, order in zip(self.groups, self._layout.orders, strict=True):
+            own, added = np.split(order, [group.width // group.unit])
+            orders.append(np.r_[own[np.argsort(-importance[own], kind="stable")], added])
+        self._reorder(orders)
 
     def extract(self, widths: Widths, pattern: int = 0) -> nn.Module:
         """An independent model of the user's class, with the current running statistics."""
@@ -167,6 +181,9 @@ class Supernet(nn.Module):
         positions = self._layout.positions(self._atoms(widths, pattern))
         with self._slicer.sliced(positions, keep_statistics):
             yield self.model
+
+    def _reorder(self, orders: Sequence[Ids]) -> None:
+        self._layout = replace(self._layout, orders=tuple(orders))
 
     def _masker(self) -> Masker:
         return Masker(self._layout, self.model)

@@ -122,6 +122,11 @@ class Part:
     def in_memory(self) -> "Part":
         return Part.whole(InMemory.of(self.examples, self.indices), self.strata)
 
+    def drawn(self, count: int) -> "Part":
+        """Up to `count` examples in a fixed random order: a folder's own has one class a batch."""
+        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(0))
+        return self.take(order[:count]).in_memory()
+
     def sample(self, count: int) -> Batch:
         """Up to `count` evenly spaced examples."""
         spaced = InMemory.of(self.examples, self.indices[:: -(-len(self) // count)])

@@ -44,7 +44,7 @@ class Scorer:
         ]
         self.batch_count = len(self._requests)
         if settings.scorer == "exhaustive":
-            self._calibration = calibration_part(train, settings)
+            self._calibration = train.drawn(settings.calibration_batches * settings.batch_size)
 
     def score(self, widths: Widths, batches: int, screening: bool) -> Score:
         """On the first `batches`. Screening lets the first of them alone choose the pattern."""
@@ -73,9 +73,3 @@ class Scorer:
     def _batches(self, start: int, stop: int) -> Iterator[Batch]:
         for inputs, labels in self._validation.examples.fetch(self._requests[start:stop]):
             yield self._batcher.normalise(inputs), labels
-
-
-def calibration_part(train: Part, settings: SearchSettings) -> Part:
-    """Training images in a fixed random order: a folder's own order has one class a batch."""
-    order = torch.randperm(len(train), generator=torch.Generator().manual_seed(0))
-    return train.take(order[: settings.calibration_batches * settings.batch_size]).in_memory()

@@ -145,7 +145,6 @@ def build_supernet(model: nn.Module, example: torch.Tensor, recipe: Recipe) -> S
             space.widen,
             bin_size=recipe.search.last_bin_size,
             freeze=space.freeze,
-            sort_channels=bool(recipe.weights),
         )
 
 
@@ -164,7 +163,7 @@ def _recipe_and_data(request: Request, progress: Progress) -> tuple[Recipe, Data
             f"The data has only the class {data.classes[0]!r}, and needs at least two."
         )
 
-    settings = suited_defaults(data, pretrained=bool(recipe.weights)) | settings
+    settings = suited_defaults(data, settings) | settings
     recipe = validate(settings)
     has_pixels = data.train.sample(1)[0].dtype == torch.uint8
     mean, std = pixel_statistics(data)

@@ -4,6 +4,8 @@ import copy
 from dataclasses import dataclass
 from pathlib import PurePath
 
+import torch
+
 from cafenet.pipeline.job import Job
 from cafenet.pipeline.searching import Found, Search
 from cafenet.pipeline.spaces import binned_space, plan_stages, width_sampler
@@ -13,6 +15,10 @@ from cafenet.seeding import derive_seed
 from cafenet.training.supernet_steps import supernet_step
 from search.stages import Stage
 from supernet.network import Supernet
+
+_ORDER = "channel-order"
+_SORTING_IMAGES = 384
+_SORTING_BATCH = 8
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,8 @@ def first_supernet(job: Job) -> Supernet:
     stage = _schedule(job)[0]
     net = copy.deepcopy(job.setup.net)
     net._rebin(stage.bin_size)
+    if job.setup.recipe.weights:
+        _sort_channels(job, net)
     _train(job, net, stage)
     return net
 
@@ -52,6 +60,23 @@ def search_widths(job: Job) -> Searched:
                 job.writer.write_json(WIDTHS, found["widths"])
             job.writer.write_json(STAGES, {"format": FORMAT, "stages": winners})
     return Searched(winners, net)
+
+
+def _sort_channels(job: Job, net: Supernet) -> None:
+    """The order is stored, because another machine's rounding could give another."""
+    if job.writer.load_checkpoint(_ORDER) is None:
+        images = job.search_parts[0].drawn(_SORTING_IMAGES)
+        with job.trainer.progress.task("Sorting channels by importance", 1):
+            net.to(job.trainer.hardware.device).sort_channels(
+                job.trainer.batcher.plain(images, _SORTING_BATCH)
+            )
+        orders = {
+            group.name: torch.tensor(order)
+            for group, order in zip(net.groups, net._layout.orders, strict=True)
+        }
+        job.writer.save_checkpoint(_ORDER, orders, epochs=0)
+    stored, _ = job.writer.load_checkpoint(_ORDER) or ({}, 0)
+    net._reorder([stored[group.name].numpy() for group in net.groups])
 
 
 def _schedule(job: Job) -> list[Stage]:

@@ -1,13 +1,13 @@
 """Defaults that depend on the data and the weights. Anything that the user sets wins over them."""
 
 from cafenet.data.sets import Data
-from cafenet.recipes.reading import Flat
+from cafenet.recipes.reading import Flat, flatten
 
 _SMALL_IMAGE = 64
 _LEAST_STEPS_PER_EPOCH = 8
 
 
-def suited_defaults(data: Data, pretrained: bool) -> Flat:
+def suited_defaults(data: Data, given: Flat) -> Flat:
     side = min(data.shape[-2:], default=1)
     batch_size = min(128, max(8, len(data.train) // _LEAST_STEPS_PER_EPOCH))
     defaults: Flat = {
@@ -17,14 +17,20 @@ def suited_defaults(data: Data, pretrained: bool) -> Flat:
     }
     if side > _SMALL_IMAGE:
         defaults |= {"model": "torchvision:resnet18", "search.batch_size": 64}
-    if pretrained:
+    if given.get("weights"):
         defaults |= {
-            "supernet.lr": 0.02,
             "supernet.epochs": 10,
+            # Much narrower draws destroy what the weights have learnt.
+            "space.min_ratio": 0.25,
+            "supernet.budget_share": 1.0,
             # With one stage, the uniform rival inherits from the same supernet as the winner.
             "search.stages": 1,
             "retrain.inherit": True,
-            "retrain.lr": 0.02,
             "retrain.epochs": 15,
         }
+        for section in ("supernet", "retrain"):
+            # The scale of pretrained weights varies tenfold, and SGD's step with its square.
+            adamw = {"optimizer": "adamw", "lr": 1e-3, "weight_decay": 0.01}
+            is_adamw = given.get(f"{section}.optimizer", "adamw") == "adamw"
+            defaults |= flatten({section: adamw if is_adamw else {"lr": 0.02}})
     return defaults

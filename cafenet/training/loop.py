@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from cafenet.data.batches import Batcher, shrunk, steps_per_epoch
-from cafenet.data.sets import Part
+from cafenet.data.sets import Batch, Part
 from cafenet.errors import TrainingDiverged, as_input_error
 from cafenet.progress import Progress
 from cafenet.recipes.schema import AugmentSettings, TrainingSettings
@@ -73,12 +73,10 @@ class Trainer:
                         number = epoch * per_epoch + index
                         if number < settings.small_images * total:
                             inputs = shrunk(inputs)
-                        with self.hardware.autocast():
-                            loss = step(inputs, labels, rng)
-                        loss.backward()
-                        self.ranks.average_gradients(model.parameters())
-                        optimizer.step(rate_factor(number, total, settings))
-                        losses[index] = loss.detach()
+                        rate = rate_factor(number, total, settings)
+                        losses[index] = self.take_step(
+                            model, step, optimizer, (inputs, labels), rng, rate
+                        )
                         if index % _STEPS_BETWEEN_CHECKS == 0 or index == per_epoch - 1:
                             mean_loss = self._checked_mean(
                                 losses[: index + 1], name, epoch, per_epoch
@@ -95,6 +93,22 @@ class Trainer:
                 self._save(
                     name, model, optimizer if epoch + 1 < settings.epochs else None, epoch + 1
                 )
+
+    def take_step(
+        self,
+        model: nn.Module,
+        step: Step,
+        optimizer: Optimizer,
+        batch: Batch,
+        rng: np.random.Generator,
+        rate: float,
+    ) -> torch.Tensor:
+        with self.hardware.autocast():
+            loss = step(*batch, rng)
+        loss.backward()
+        self.ranks.average_gradients(model.parameters())
+        optimizer.step(rate)
+        return loss.detach()
 
     def _checked_mean(self, losses: torch.Tensor, name: str, epoch: int, per_epoch: int) -> float:
         losses = self.ranks.mean(losses).cpu()

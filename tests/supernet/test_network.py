@@ -16,11 +16,12 @@ def same_state(one, other):
     return all(torch.equal(one[name], other[name]) for name in one.keys() | other.keys())
 
 
-@pytest.mark.parametrize("options", [{}, {"widen": 1.5}, {"sort_channels": True, "widen": 2}])
-def test_uniform_one_is_the_model_itself_which_stays_unchanged(options):
+@pytest.mark.parametrize("widen", [1, 1.5])
+def test_uniform_one_is_the_model_itself_which_stays_unchanged(widen):
     model = randomise(chain(3, 16, 32)).float().eval()
     before = copy.deepcopy(model.state_dict())
-    net = cafenet.Supernet(model, IMAGES, **options)
+    net = cafenet.Supernet(model, IMAGES, widen=widen)
+    net.sort_channels([IMAGES])
     assert net.uniform(1.0) == {"0.0": 16, "1.0": 32}
     assert difference(model(IMAGES), net(IMAGES, net.uniform(1.0))) < 1e-5
     net.train()(IMAGES, net.uniform(0.5)).sum().backward()
@@ -38,9 +39,11 @@ def test_a_wider_supernet_lets_layers_grow():
 
 def test_sorting_lets_narrow_widths_keep_the_channels_that_matter():
     model = chain(3, 16).eval()
-    for tensor in (model[0][0].weight, model[0][1].weight, model[0][1].bias, model[-1].weight.T):
-        tensor.detach()[::2] = 0
-    net = cafenet.Supernet(model, IMAGES, sort_channels=True)
+    # These channels have the largest weights, but no input gets them past the activation.
+    model[0][0].weight.detach()[::2] *= 3
+    model[0][1].bias.detach()[::2] = -100
+    net = cafenet.Supernet(model, IMAGES)
+    net.sort_channels([IMAGES])
     assert difference(model(IMAGES), net(IMAGES, {"0.0": 8})) < 1e-5
 
 

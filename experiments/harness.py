@@ -1,0 +1,71 @@
+"""What the experiments share: their options, their data and their result files."""
+
+import argparse
+import json
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from cafenet.data.loading import load_data
+from cafenet.files import write_json
+from cafenet.progress import Progress
+from cafenet.recipes.schema import Recipe
+from cafenet.runs.manifest import versions
+from cafenet.training.hardware import Hardware
+
+RESULTS = Path(__file__).parent / "results"
+
+
+def study_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument(
+        "--data", default="cifar10", help="a CIFAR-10 folder; by default, download it"
+    )
+    parser.add_argument(
+        "--work", type=Path, default=Path("runs"), help="where runs are kept, to resume"
+    )
+    return parser
+
+
+def cifar_subset(source: str, work: Path, train: int, test: int = 10_000) -> Path:
+    """A .npz of a seeded, stratified part of the training images, and the first test images."""
+    path = work / f"cifar10-{train}-{test}.npz"
+    if not path.exists():
+        data = load_data(source, Recipe(), Progress())
+        x_train, y_train = data.train.split(train, seed=0)[1].sample(train)
+        x_test, y_test = data.test.take(torch.arange(test)).sample(test)
+        work.mkdir(parents=True, exist_ok=True)
+        np.savez(path, x_train=x_train, y_train=y_train, x_test=x_test, y_test=y_test)
+    return path
+
+
+def summary_of(network: dict[str, Any]) -> dict[str, Any]:
+    accuracies = [seed["test_accuracy"] for seed in network.get("seeds", [])]
+    sizes = {"flops": network["flops"], "params": network["params"]}
+    return {
+        "test_accuracy": accuracies,
+        **sizes,
+        "widths": " ".join(map(str, network["widths"].values())),
+    }
+
+
+def save_result(name: str, content: dict[str, Any]) -> None:
+    """Keys that an earlier call wrote stay, so that a study can be run in parts."""
+    path = RESULTS / f"{name}.json"
+    before = json.loads(path.read_text()) if path.exists() else {}
+    write_json(path, before | content | {"machine": machine(), "versions": versions()})
+    print(json.dumps(content, indent=1))
+
+
+def machine() -> str:
+    hardware, cpu_info = Hardware.choose(), Path("/proc/cpuinfo")
+    if hardware.device.type == "cuda":
+        return f"{torch.cuda.get_device_name()}; {hardware}"
+    named = cpu_info.exists() and re.search(r"model name\s*: (.*)", cpu_info.read_text())
+    processor = named[1] if named else platform.processor()
+    capability = torch.backends.cpu.get_cpu_capability()
+    return f"{processor}, {capability}, threads: {torch.get_num_threads()}; {hardware}"

@@ -1,0 +1,101 @@
+"""Check that the masked step equals the sliced one on this device, and time both.
+
+On CUDA the masked step is a captured graph, and on other devices it runs eagerly.
+"""
+
+import argparse
+import sys
+import time
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import cafenet
+from cafenet.recipes.schema import SupernetSettings
+from cafenet.training.hardware import Hardware
+from cafenet.training.optimizer import Optimizer
+from cafenet.training.ranks import Ranks
+from cafenet.training.steps import Step
+from cafenet.training.supernet_steps import MaskedStep, MinMinStep
+from experiments.harness import save_result
+from experiments.speed.turns import ratio, spread
+
+TOLERANCE = 1e-6
+
+
+def both_steps(net: cafenet.Supernet, device: torch.device) -> dict[str, Step]:
+    parts = (net, F.cross_entropy, net.sample, Ranks(device))
+    return {"sliced": MinMinStep(*parts), "masked": MaskedStep(*parts)}
+
+
+def gradient_error(net: cafenet.Supernet, images: torch.Tensor, labels: torch.Tensor) -> float:
+    """In float64, where rounding cannot change the winning pattern. Later seeds replay graphs."""
+    steps, errors = both_steps(net.double(), images.device), []
+    for seed in range(4):
+        losses = (
+            step(images.double(), labels, np.random.default_rng(seed)) for step in steps.values()
+        )
+        sliced, masked = (
+            torch.cat(
+                [each.flatten() for each in torch.autograd.grad(loss, list(net.parameters()))]
+            )
+            for loss in losses
+        )
+        errors.append(((sliced - masked).norm() / sliced.norm()).item())
+    return max(errors)
+
+
+def timings(
+    net: cafenet.Supernet,
+    images: torch.Tensor,
+    labels: torch.Tensor,
+    hardware: Hardware,
+    count: int,
+) -> dict[str, Any]:
+    steps, optimizer = (
+        both_steps(net.float(), hardware.device),
+        Optimizer(net, SupernetSettings(), False),
+    )
+    seconds: dict[str, list[float]] = {name: [] for name in steps}
+    for turn in range(6):
+        for name, step in steps.items():
+            rng, started = np.random.default_rng(turn), time.perf_counter()
+            for _ in range(count):
+                with hardware.autocast():
+                    loss = step(images, labels, rng)
+                loss.backward()
+                optimizer.step(0.01)
+            loss.item()
+            seconds[name] += [(time.perf_counter() - started) / count] if turn else []
+    return {name: spread(each) for name, each in seconds.items()} | {
+        "sliced over masked": ratio(*seconds.values())
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="resnet56")
+    parser.add_argument("--batch-size", type=int, default=128)
+    parser.add_argument("--steps", type=int, default=30, help="in each of five timed turns")
+    options, hardware, found = parser.parse_args(), Hardware.choose(), {}
+    images = torch.randn(options.batch_size, 3, 32, 32).to(
+        hardware.device, memory_format=hardware.memory_format
+    )
+    labels = torch.arange(options.batch_size, device=hardware.device) % 10
+    for offset in (0, 1):
+        net = hardware.place(
+            cafenet.Supernet(cafenet.create_model(options.model), images.cpu(), offset)
+        )
+        with hardware.training(net):
+            error = gradient_error(net, images[:16], labels[:16])
+            found[f"r={offset}"] = {"gradient error": error} | timings(
+                net, images, labels, hardware, options.steps
+            )
+    save_result(f"masked_step_{hardware.device.type}", {options.model: found})
+    sys.exit(not all(each["gradient error"] < TOLERANCE for each in found.values()))
+
+
+if __name__ == "__main__":
+    main()

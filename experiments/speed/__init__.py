@@ -1,0 +1,1 @@
+"""The speed benchmark. `python -m experiments.speed --help` lists its parts."""

@@ -1,0 +1,214 @@
+"""What a step and an epoch of the supernet cost."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from cafenet.cli.process import tune_process
+from cafenet.pipeline.job import Job
+from cafenet.training.optimizer import Optimizer
+from cafenet.training.steps import PlainStep, Step
+from cafenet.training.supernet_steps import MinMinStep
+from experiments.speed import peer
+from experiments.speed.turns import in_turns, ratio, scratch_job, spread
+
+STEPS_PER_TURN = {"resnet20": 16, "vgg11": 6, "mobilenet_v2_cifar": 3}
+TURNS = 5
+
+
+def steps(data: Path) -> dict[str, Any]:
+    found = {}
+    for model in STEPS_PER_TURN:
+        rivals = {
+            "plain": partial(_plain_steps, model, data),
+            "r=0": partial(_supernet_steps, model, data, 0),
+            "r=1": partial(_supernet_steps, model, data, 1),
+        }
+        seconds, peaks = in_turns(rivals, TURNS, warm_up=1)
+        found[model] = {
+            "seconds": {name: spread(values) for name, values in seconds.items()},
+            "r=0 over plain": ratio(seconds["r=0"], seconds["plain"]),
+            "r=1 over r=0": ratio(seconds["r=1"], seconds["r=0"]),
+            "peak GB": peaks,
+        }
+    return found
+
+
+def epochs(data: Path) -> dict[str, Any]:
+    """Short epochs, data included, over the very widths that the peer draws."""
+    found = {}
+    for model, per_turn in STEPS_PER_TURN.items():
+        widths = peer.sampled_widths(model, per_turn * (1 + TURNS))
+        rivals = {
+            "CafeNet": partial(_our_epochs, model, data, widths),
+            "peer": partial(_peer_epochs, model, data, widths, tuned=False),
+            "tuned peer": partial(_peer_epochs, model, data, widths, tuned=True),
+        }
+        seconds, peaks = in_turns(rivals, TURNS, warm_up=1)
+        images = per_turn * peer.BATCH_SIZE
+        found[model] = {
+            "images a second": {
+                name: spread([images / each for each in values]) for name, values in seconds.items()
+            },
+            **{
+                f"{name} over CafeNet": ratio(seconds[name], seconds["CafeNet"])
+                for name in ("peer", "tuned peer")
+            },
+            "peak GB": peaks,
+        }
+    return found
+
+
+def profile(data: Path) -> dict[str, Any]:
+    """Where a step at r = 0 spends its time, and how far it is from plain matrix products."""
+    rivals = {model: partial(_profiled_steps, model, data) for model in STEPS_PER_TURN}
+    return {model: values[0] for model, values in in_turns(rivals, 1)[0].items()}
+
+
+def _timed_step(job: Job, model: nn.Module, step: Step, optimizer: Optimizer, seed: int) -> float:
+    trainer, rng = job.trainer, np.random.default_rng(seed)
+    images = job.setup.data.train.take(torch.arange(peer.BATCH_SIZE))
+    batch = next(trainer.batcher.plain(images, peer.BATCH_SIZE))
+    with trainer.hardware.training(model):
+        started = time.perf_counter()
+        trainer.take_step(model, step, optimizer, batch, rng, rate=0.01).item()
+        return time.perf_counter() - started
+
+
+def _seeds(model: str) -> Iterator[range]:
+    """Those of each turn's steps. A seed decides the widths, which are the same for all rivals."""
+    return (
+        range(first, first + STEPS_PER_TURN[model]) for first in count(0, STEPS_PER_TURN[model])
+    )
+
+
+def _plain_steps(model: str, data: Path) -> Iterator[float]:
+    tune_process()
+    with scratch_job(model, data, {}) as job:
+
+        def steady_step(seed: int) -> float:
+            network = job.trainer.hardware.place(job.setup.net.extract(job.setup.net.sample(seed)))
+            optimizer = Optimizer(network, job.setup.recipe.retrain, decay_unused=True)
+            step = PlainStep(network, F.cross_entropy)
+            # The first step builds the kernels and the momentum, which a plain model does once.
+            return [_timed_step(job, network, step, optimizer, seed) for _ in range(2)][-1]
+
+        for seeds in _seeds(model):
+            yield float(np.mean([steady_step(seed) for seed in seeds]))
+
+
+def _supernet_steps(model: str, data: Path, offset: int) -> Iterator[float]:
+    tune_process()
+    with scratch_job(model, data, {"space.offset": offset}) as job:
+        net, settings = job.trainer.hardware.place(job.setup.net), job.setup.recipe.supernet
+        step = MinMinStep(net, F.cross_entropy, net.sample, job.trainer.ranks)
+        optimizer = Optimizer(net, settings, settings.decay_unused)
+        for seeds in _seeds(model):
+            yield float(np.mean([_timed_step(job, net, step, optimizer, seed) for seed in seeds]))
+
+
+def _profiled_steps(model: str, data: Path) -> Iterator[dict[str, Any]]:
+    turns = _supernet_steps(model, data, offset=0)
+    next(turns)
+    seconds = next(turns)
+    with torch.profiler.profile() as profiler:
+        next(turns)
+    times = {event.key: event.self_cpu_time_total for event in profiler.key_averages()}
+    dearest = sorted(times, key=times.__getitem__, reverse=True)[:6]
+    with scratch_job(model, data, {}) as job, job.trainer.hardware.autocast():
+        net, timed_seeds = job.setup.net, range(STEPS_PER_TURN[model], 2 * STEPS_PER_TURN[model])
+        # The backward pass costs twice the forward pass.
+        flops = 3 * peer.BATCH_SIZE * np.mean([net.flops(net.sample(seed)) for seed in timed_seeds])
+        matrix = torch.randn(2048, 2048, device=job.trainer.hardware.device)
+        product_seconds = min(_product_seconds(matrix) for _ in range(10))
+    yield {
+        "G multiply-adds a second": {
+            "step": round(flops / seconds / 1e9, 1),
+            "matrix product": round(len(matrix) ** 3 / product_seconds / 1e9, 1),
+        },
+        "share of the time": {
+            name: round(times[name] / sum(times.values()), 3) for name in dearest
+        },
+    }
+
+
+def _product_seconds(matrix: torch.Tensor) -> float:
+    started = time.perf_counter()
+    (matrix @ matrix)[0, 0].item()
+    return time.perf_counter() - started
+
+
+class _NoJournal:
+    """A checkpoint is written once in a whole epoch, and would loom too large in a short one."""
+
+    def load_checkpoint(self, name: str) -> None:
+        return None
+
+    def save_checkpoint(self, *_: Any) -> None: ...
+
+    def log_epoch(self, *_: Any) -> None: ...
+
+
+def _our_epochs(model: str, data: Path, widths: list[dict[str, int]]) -> Iterator[float]:
+    tune_process()
+    with scratch_job(model, data, {"space.offset": 0, "supernet.epochs": 1}) as job:
+        trainer, net = (
+            replace(job.trainer, journal=_NoJournal()),
+            job.trainer.hardware.place(job.setup.net),
+        )
+        replayed = ({group.name: each[group.name] for group in net.groups} for each in widths)
+        step = MinMinStep(net, F.cross_entropy, lambda rng: next(replayed), trainer.ranks)
+        part = job.setup.data.train.take(torch.arange(STEPS_PER_TURN[model] * peer.BATCH_SIZE))
+        settings = job.setup.recipe.supernet
+        for seed in count():
+            started = time.perf_counter()
+            trainer.train("epoch", net, step, part, settings, seed, settings.decay_unused)
+            yield time.perf_counter() - started
+
+
+def _peer_epochs(
+    model: str, data: Path, widths: list[dict[str, int]], tuned: bool
+) -> Iterator[float]:
+    """`tuned` gives the peer our precision, layout, allocator settings, batches and fused SGD."""
+    with scratch_job(model, data, {}) as job:
+        hardware, images = job.trainer.hardware, STEPS_PER_TURN[model] * peer.BATCH_SIZE
+        if tuned:
+            tune_process()
+        else:
+            hardware = replace(hardware, bf16=False, memory_format=torch.contiguous_format)
+        supernet = hardware.place(peer.autonas_supernet(model)).train()
+        optimizer = torch.optim.SGD(
+            supernet.parameters(), 0.01, 0.9, weight_decay=5e-4, fused=tuned or None
+        )
+        loader, part = (
+            peer.usual_loader(data, images, True),
+            job.setup.data.train.take(torch.arange(images)),
+        )
+        peer.reseed(0)
+        for turn in count():
+            started = time.perf_counter()
+            ours = job.trainer.batcher.epoch(
+                part, peer.BATCH_SIZE, job.setup.recipe.augment, 0, turn
+            )
+            for inputs, labels in ours if tuned else loader:
+                with hardware.autocast():
+                    loss = F.cross_entropy(
+                        supernet(inputs.to(hardware.device)), labels.to(hardware.device)
+                    )
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+            loss.item()
+            seconds = time.perf_counter() - started
+            if peer.current_widths(supernet) != widths[(turn + 1) * STEPS_PER_TURN[model] - 1]:
+                raise RuntimeError("The peer has drawn other widths than CafeNet was given.")
+            yield seconds

@@ -1,0 +1,70 @@
+"""Rivals take turns, each in a process of its own, so that noise is shared and memory is not."""
+
+import multiprocessing
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from cafenet.pipeline.job import Job, open_job
+from cafenet.pipeline.setup import Request
+from cafenet.runs.folder import RunFolder
+
+Rival = Callable[[], Iterator[Any]]
+"""A generator function. Each turn takes one measurement from it."""
+
+_measurements: Iterator[Any]
+
+
+def in_turns(
+    rivals: Mapping[str, Rival], turns: int, warm_up: int = 0
+) -> tuple[dict[str, list[Any]], dict[str, float]]:
+    """Each rival's measurements, and its peak memory in GB."""
+    measured: dict[str, list[Any]] = {name: [] for name in rivals}
+    with ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        pools = {
+            name: stack.enter_context(ProcessPoolExecutor(1, spawn, _begin, (rival,)))
+            for name, rival in rivals.items()
+        }
+        for _ in range(warm_up + turns):
+            for name, pool in pools.items():
+                measured[name].append(pool.submit(_take_turn).result())
+        peaks = {name: pool.submit(peak_gb).result() for name, pool in pools.items()}
+    return {name: values[warm_up:] for name, values in measured.items()}, peaks
+
+
+def spread(values: Sequence[float]) -> dict[str, float]:
+    ends = {"median": median(values), "least": min(values), "most": max(values)}
+    return {name: float(f"{value:.3g}") for name, value in ends.items()}
+
+
+def ratio(above: Sequence[float], below: Sequence[float]) -> dict[str, float]:
+    return spread([one / other for one, other in zip(above, below, strict=True)])
+
+
+def peak_gb() -> float:
+    # getrusage would also count the peak of the parent process.
+    kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+    return round(int(kilobytes) * 1024 / 1e9, 2)
+
+
+@contextmanager
+def scratch_job(model: str, data: Path, settings: Mapping[str, Any]) -> Iterator[Job]:
+    """With the defaults of a run, and 5,000 validation images."""
+    request = Request({"images.validation_share": 0.2, **settings}, model, data)
+    with tempfile.TemporaryDirectory() as out, open_job(request, RunFolder(out), quiet=True) as job:
+        yield job
+
+
+def _begin(rival: Rival) -> None:
+    global _measurements
+    _measurements = rival()
+
+
+def _take_turn() -> Any:
+    return next(_measurements)
