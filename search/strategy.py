@@ -1,13 +1,15 @@
 """The one interface of all strategies, the loop that drives them, and the random baseline."""
 
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Protocol
 
 import numpy as np
 
 from search.space import Candidate, Genes, Space
 
-_DRAWS_PER_CANDIDATE = 20
+# So many repeats in a row mean that little is left to find that way.
+_MOST_MISSES = 40
 
 
 class Strategy(Protocol):
@@ -44,15 +46,18 @@ class Novelty:
     def batch(self, size: int, proposals: Sequence[Genes]) -> list[Genes]:
         """Up to `size` points: the repaired proposals, then random ones."""
         batch: list[Genes] = []
-        for attempt in range(len(proposals) + _DRAWS_PER_CANDIDATE * size):
-            point = proposals[attempt] if attempt < len(proposals) else self._space.draw(self._rng)
-            genes = self._space.repair(point, self._rng)
-            candidate = self._space.candidate(genes)
-            if candidate not in self._seen and self._space.admits(genes):
-                self._seen.add(candidate)
-                batch.append(genes)
-                if len(batch) == size:
+        for points in (proposals, (self._space.draw(self._rng) for _ in count())):
+            misses = 0
+            for point in points:
+                if len(batch) == size or misses == _MOST_MISSES:
                     break
+                genes = self._space.repair(point, self._rng)
+                candidate = self._space.candidate(genes)
+                is_new = candidate not in self._seen and self._space.admits(genes)
+                misses = 0 if is_new else misses + 1
+                if is_new:
+                    self._seen.add(candidate)
+                    batch.append(genes)
         return batch
 
 

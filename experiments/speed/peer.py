@@ -14,7 +14,6 @@ from torchvision import transforms
 import cafenet
 
 RATIOS = (0.25, 0.5, 0.75, 1.0)
-BATCH_SIZE = 128
 
 
 def autonas_supernet(model: str, ratios: tuple[float, ...] = RATIOS) -> nn.Module:
@@ -69,5 +68,5 @@ class _Pictures(Dataset[Any]):
         return self._transform(Image.fromarray(self._pixels[index])), self._labels[index]
 
 
-def usual_loader(path: Path, count: int, training: bool) -> DataLoader[Any]:
-    return DataLoader(_Pictures(path, count, training), BATCH_SIZE, shuffle=training)
+def usual_loader(path: Path, count: int, training: bool, batch_size: int = 128) -> DataLoader[Any]:
+    return DataLoader(_Pictures(path, count, training), batch_size, shuffle=training)

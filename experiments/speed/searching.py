@@ -144,14 +144,15 @@ def _textbook_candidates(model: str, data: Path) -> Iterator[float]:
 
 def _peer_candidates(model: str, data: Path) -> Iterator[float]:
     """What its search does with a candidate: calibrate on 50 batches, then score 5,000 images."""
-    from modelopt.torch.nas.utils import prep_for_eval
+    from modelopt.torch.nas.patch import prep_for_eval
     from modelopt.torch.opt.utils import named_hparams
 
     with scratch_job(model, data, {"budget": BUDGETS[model]}) as job, torch.no_grad():
         supernet, device = peer.autonas_supernet(model, _FINE_RATIOS), job.trainer.hardware.device
         group_of = {layer: group.name for group in job.setup.net.groups for layer in group.layers}
-        calibration = peer.usual_loader(data, 50 * peer.BATCH_SIZE, training=True)
-        validation = peer.usual_loader(data, 5000, training=False)
+        # Loaded once, as the peer keeps its calibration batches in a queue.
+        calibration = list(peer.usual_loader(data, 50 * RACING.batch_size, training=True))
+        validation = list(peer.usual_loader(data, 5000, training=False))
         for widths in _sampled(job):
             for name, choice in named_hparams(supernet.to(device), configurable=True):
                 wanted = widths[group_of[name.rpartition(".")[0]]]

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,11 @@ from cafenet.training.supernet_steps import MinMinStep
 from experiments.speed import peer
 from experiments.speed.turns import in_turns, ratio, scratch_job, spread
 
-STEPS_PER_TURN = {"resnet20": 16, "vgg11": 6, "mobilenet_v2_cifar": 3}
+STEPS_PER_TURN = {"resnet20": 16, "vgg11": 6, "mobilenet_v2_cifar": 4}
+# At 128, three processes that train MobileNetV2 need over 20 GB.
+BATCH_SIZES = {"resnet20": 128, "vgg11": 128, "mobilenet_v2_cifar": 64}
 TURNS = 5
+WARM_UP = 2
 
 
 def steps(data: Path) -> dict[str, Any]:
@@ -33,7 +36,7 @@ def steps(data: Path) -> dict[str, Any]:
             "r=0": partial(_supernet_steps, model, data, 0),
             "r=1": partial(_supernet_steps, model, data, 1),
         }
-        seconds, peaks = in_turns(rivals, TURNS, warm_up=1)
+        seconds, peaks = in_turns(rivals, TURNS, WARM_UP)
         found[model] = {
             "seconds": {name: spread(values) for name, values in seconds.items()},
             "r=0 over plain": ratio(seconds["r=0"], seconds["plain"]),
@@ -47,14 +50,14 @@ def epochs(data: Path) -> dict[str, Any]:
     """Short epochs, data included, over the very widths that the peer draws."""
     found = {}
     for model, per_turn in STEPS_PER_TURN.items():
-        widths = peer.sampled_widths(model, per_turn * (1 + TURNS))
+        widths = peer.sampled_widths(model, per_turn * (WARM_UP + TURNS))
         rivals = {
             "CafeNet": partial(_our_epochs, model, data, widths),
             "peer": partial(_peer_epochs, model, data, widths, tuned=False),
             "tuned peer": partial(_peer_epochs, model, data, widths, tuned=True),
         }
-        seconds, peaks = in_turns(rivals, TURNS, warm_up=1)
-        images = per_turn * peer.BATCH_SIZE
+        seconds, peaks = in_turns(rivals, TURNS, WARM_UP)
+        images = per_turn * BATCH_SIZES[model]
         found[model] = {
             "images a second": {
                 name: spread([images / each for each in values]) for name, values in seconds.items()
@@ -70,14 +73,14 @@ def epochs(data: Path) -> dict[str, Any]:
 
 def profile(data: Path) -> dict[str, Any]:
     """Where a step at r = 0 spends its time, and how far it is from plain matrix products."""
-    rivals = {model: partial(_profiled_steps, model, data) for model in STEPS_PER_TURN}
-    return {model: values[0] for model, values in in_turns(rivals, 1)[0].items()}
+    rivals = [{model: partial(_profiled_steps, model, data)} for model in STEPS_PER_TURN]
+    return {model: values[0] for each in rivals for model, values in in_turns(each, 1)[0].items()}
 
 
 def _timed_step(job: Job, model: nn.Module, step: Step, optimizer: Optimizer, seed: int) -> float:
     trainer, rng = job.trainer, np.random.default_rng(seed)
-    images = job.setup.data.train.take(torch.arange(peer.BATCH_SIZE))
-    batch = next(trainer.batcher.plain(images, peer.BATCH_SIZE))
+    size = BATCH_SIZES[job.setup.recipe.model]
+    batch = next(trainer.batcher.plain(job.setup.data.train.take(torch.arange(size)), size))
     with trainer.hardware.training(model):
         started = time.perf_counter()
         trainer.take_step(model, step, optimizer, batch, rng, rate=0.01).item()
@@ -118,16 +121,19 @@ def _supernet_steps(model: str, data: Path, offset: int) -> Iterator[float]:
 
 def _profiled_steps(model: str, data: Path) -> Iterator[dict[str, Any]]:
     turns = _supernet_steps(model, data, offset=0)
-    next(turns)
-    seconds = next(turns)
-    with torch.profiler.profile() as profiler:
-        next(turns)
+    seconds = list(islice(turns, WARM_UP + 1))[-1]
+    # Recording disturbs the heap at first, so the second recording counts.
+    for _ in range(2):
+        with torch.profiler.profile() as profiler:
+            next(turns)
     times = {event.key: event.self_cpu_time_total for event in profiler.key_averages()}
     dearest = sorted(times, key=times.__getitem__, reverse=True)[:6]
     with scratch_job(model, data, {}) as job, job.trainer.hardware.autocast():
-        net, timed_seeds = job.setup.net, range(STEPS_PER_TURN[model], 2 * STEPS_PER_TURN[model])
+        net, timed_seeds = job.setup.net, next(islice(_seeds(model), WARM_UP, None))
         # The backward pass costs twice the forward pass.
-        flops = 3 * peer.BATCH_SIZE * np.mean([net.flops(net.sample(seed)) for seed in timed_seeds])
+        flops = (
+            3 * BATCH_SIZES[model] * np.mean([net.flops(net.sample(seed)) for seed in timed_seeds])
+        )
         matrix = torch.randn(2048, 2048, device=job.trainer.hardware.device)
         product_seconds = min(_product_seconds(matrix) for _ in range(10))
     yield {
@@ -160,14 +166,18 @@ class _NoJournal:
 
 def _our_epochs(model: str, data: Path, widths: list[dict[str, int]]) -> Iterator[float]:
     tune_process()
-    with scratch_job(model, data, {"space.offset": 0, "supernet.epochs": 1}) as job:
+    with scratch_job(
+        model,
+        data,
+        {"space.offset": 0, "supernet.epochs": 1, "supernet.batch_size": BATCH_SIZES[model]},
+    ) as job:
         trainer, net = (
             replace(job.trainer, journal=_NoJournal()),
             job.trainer.hardware.place(job.setup.net),
         )
         replayed = ({group.name: each[group.name] for group in net.groups} for each in widths)
         step = MinMinStep(net, F.cross_entropy, lambda rng: next(replayed), trainer.ranks)
-        part = job.setup.data.train.take(torch.arange(STEPS_PER_TURN[model] * peer.BATCH_SIZE))
+        part = job.setup.data.train.take(torch.arange(STEPS_PER_TURN[model] * BATCH_SIZES[model]))
         settings = job.setup.recipe.supernet
         for seed in count():
             started = time.perf_counter()
@@ -180,7 +190,7 @@ def _peer_epochs(
 ) -> Iterator[float]:
     """`tuned` gives the peer our precision, layout, allocator settings, batches and fused SGD."""
     with scratch_job(model, data, {}) as job:
-        hardware, images = job.trainer.hardware, STEPS_PER_TURN[model] * peer.BATCH_SIZE
+        hardware, images = job.trainer.hardware, STEPS_PER_TURN[model] * BATCH_SIZES[model]
         if tuned:
             tune_process()
         else:
@@ -190,14 +200,14 @@ def _peer_epochs(
             supernet.parameters(), 0.01, 0.9, weight_decay=5e-4, fused=tuned or None
         )
         loader, part = (
-            peer.usual_loader(data, images, True),
+            peer.usual_loader(data, images, True, BATCH_SIZES[model]),
             job.setup.data.train.take(torch.arange(images)),
         )
         peer.reseed(0)
         for turn in count():
             started = time.perf_counter()
             ours = job.trainer.batcher.epoch(
-                part, peer.BATCH_SIZE, job.setup.recipe.augment, 0, turn
+                part, BATCH_SIZES[model], job.setup.recipe.augment, 0, turn
             )
             for inputs, labels in ours if tuned else loader:
                 with hardware.autocast():
