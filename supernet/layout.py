@@ -168,12 +168,18 @@ def _selections(positions: Sequence[Ids], device: torch.device) -> list[Selectio
 def _select(
     tensor: torch.Tensor, dims: Sequence[tuple[int, int]], selections: Sequence[Selection]
 ) -> torch.Tensor:
+    shape, start, gathers = list(tensor.shape), 0, []
     for dim, axis in dims:
-        selection = selections[axis]
-        if isinstance(selection, slice):
-            if selection.stop - selection.start != tensor.shape[dim]:
-                tensor = tensor.narrow(dim, selection.start, selection.stop - selection.start)
-        elif tensor.ndim == 4 and tensor.stride(1) == 1 < tensor.stride(2):
+        if isinstance(selection := selections[axis], slice):
+            shape[dim] = selection.stop - selection.start
+            start += selection.start * tensor.stride(dim)
+        else:
+            gathers.append((dim, selection))
+    if shape != list(tensor.shape):
+        # Unlike `narrow`, this fills one gradient for all dimensions, in the weight's own layout.
+        tensor = tensor.as_strided(shape, tensor.stride(), int(tensor.storage_offset()) + start)
+    for dim, selection in gathers:
+        if tensor.ndim == 4 and tensor.stride(1) == 1 < tensor.stride(2):
             # Gathering in memory order keeps a channels-last weight channels-last.
             gathered = tensor.permute(0, 2, 3, 1).index_select((0, 3, 1, 2)[dim], selection)
             tensor = gathered.permute(0, 3, 1, 2)
