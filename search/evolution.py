@@ -1,9 +1,11 @@
 """NSGA-II: pymoo's selection, variation and survival, with our sampling and budget repair."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from pymoo.algorithms.moo.nsga2 import NSGA2
+from pymoo.core.mutation import Mutation
 from pymoo.core.population import Population
 from pymoo.core.problem import Problem
 from pymoo.core.termination import NoTermination
@@ -17,6 +19,18 @@ from search.strategy import Novelty
 _SPARE_OFFSPRING = 6
 # The default of 20 mostly mutates by less than half a bin, which rounds to no change.
 _MUTATION_ETA = 5
+
+
+class _Redrawing(Mutation):
+    """For choices without an order: on average, one variable takes a random one."""
+
+    def __init__(self, space: Space, rng: np.random.Generator) -> None:
+        super().__init__()
+        self._space, self._rng = space, rng
+
+    def _do(self, problem: Problem, parents: np.ndarray, *args: Any, **kwargs: Any) -> np.ndarray:
+        redrawn = self._rng.random(parents.shape) < 1 / parents.shape[1]
+        return np.where(redrawn, [self._space.draw(self._rng) for _ in parents], parents)
 
 
 class Evolution:
@@ -35,13 +49,14 @@ class Evolution:
     ) -> None:
         self._cost = cost
         self._space, self._population, self._starts = space, population, starts
-        self._novelty = Novelty(space, np.random.default_rng(seed))
+        rng = np.random.default_rng(seed)
+        self._novelty = Novelty(space, rng)
         self._asked: list[Genes] = []
         self._algorithm = NSGA2(
             pop_size=population,
             n_offsprings=population * _SPARE_OFFSPRING,
             crossover=UniformCrossover(),
-            mutation=PM(eta=_MUTATION_ETA),
+            mutation=PM(eta=_MUTATION_ETA) if space.ordered else _Redrawing(space, rng),
             eliminate_duplicates=False,
         )
         # Half a bin of margin gives the outermost choices a fair share after rounding.

@@ -26,12 +26,19 @@ class Limit:
 
 
 class Space:
-    """Each variable takes one of its ascending `choices`. No cost may fall as a variable grows."""
+    """Each variable takes one of its ascending `choices`. No cost may fall as a variable grows.
+
+    Unless `ordered`, the choices are kinds, and neighbours are no more alike than any others.
+    """
 
     def __init__(
-        self, choices: Sequence[Sequence[int]], limits: Mapping[str, Limit], band: float = BAND
+        self,
+        choices: Sequence[Sequence[int]],
+        limits: Mapping[str, Limit],
+        band: float = BAND,
+        ordered: bool = True,
     ) -> None:
-        self.limits, self._band = limits, band
+        self.limits, self._band, self.ordered = limits, band, ordered
         self.top: Genes = np.array([len(values) - 1 for values in choices])
         longest = int(self.top.max()) + 1
         self._table = np.array([np.pad(row, (0, longest - len(row)), "edge") for row in choices])
@@ -48,7 +55,9 @@ class Space:
     def load(self, genes: Genes) -> float:
         """The share of the tightest limit that `genes` use."""
         values = self._table[self._variables, genes]
-        return max(limit.cost(values) / limit.maximum for limit in self.limits.values())
+        return max(
+            (limit.cost(values) / limit.maximum for limit in self.limits.values()), default=0
+        )
 
     @cached_property
     def least_load(self) -> float:

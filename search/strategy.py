@@ -42,10 +42,13 @@ class Novelty:
     def __init__(self, space: Space, rng: np.random.Generator) -> None:
         self._space, self._rng = space, rng
         self._seen: set[Candidate] = set()
+        self.repaired: list[Candidate] = []
+        """What each proposal of the last batch became, as far as they were needed."""
 
     def batch(self, size: int, proposals: Sequence[Genes]) -> list[Genes]:
         """Up to `size` points: the repaired proposals, then random ones."""
         batch: list[Genes] = []
+        self.repaired = []
         for points in (proposals, (self._space.draw(self._rng) for _ in count())):
             misses = 0
             for point in points:
@@ -53,6 +56,7 @@ class Novelty:
                     break
                 genes = self._space.repair(point, self._rng)
                 candidate = self._space.candidate(genes)
+                self.repaired += [candidate] if points is proposals else []
                 is_new = candidate not in self._seen and self._space.admits(genes)
                 misses = 0 if is_new else misses + 1
                 if is_new:

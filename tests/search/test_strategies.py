@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from search.choosing import STRATEGIES
+from search.controller import Controller
 from search.evolution import Evolution
 from search.space import Limit, Space
 from search.strategy import RandomSearch, run_search
@@ -26,7 +28,7 @@ def test_evolution_beats_random_search_at_equal_evaluations():
         assert max(drawn.values()) < -4 <= max(evolved.values())
 
 
-@pytest.mark.parametrize("strategy", [Evolution, RandomSearch])
+@pytest.mark.parametrize("strategy", STRATEGIES.values())
 @pytest.mark.parametrize("maximum", [PRICES.sum() + 9, 300, 8 * PRICES.sum() - 20])
 def test_candidates_lie_in_the_band_also_at_either_end(strategy, maximum):
     costs = [
@@ -36,7 +38,7 @@ def test_candidates_lie_in_the_band_also_at_either_end(strategy, maximum):
     assert 0.95 * maximum <= min(costs) <= max(costs) <= maximum
 
 
-@pytest.mark.parametrize("strategy", [Evolution, RandomSearch])
+@pytest.mark.parametrize("strategy", STRATEGIES.values())
 def test_a_search_is_a_function_of_its_seed(strategy):
     def searched(seed):
         np.random.seed(None)
@@ -45,7 +47,7 @@ def test_a_search_is_a_function_of_its_seed(strategy):
     assert searched(1) == searched(1) != searched(2)
 
 
-@pytest.mark.parametrize("strategy", [Evolution, RandomSearch])
+@pytest.mark.parametrize("strategy", STRATEGIES.values())
 def test_a_small_space_is_used_up_without_repeats(strategy):
     asked = []
 
@@ -55,6 +57,21 @@ def test_a_small_space_is_used_up_without_repeats(strategy):
 
     run_search(strategy(Space([[1, 2, 3]] * 2, {"sum": Limit(sum, 4)}), 2, 0), score, 50)
     assert sorted(asked) == [(1, 3), (2, 2), (3, 1)]
+
+
+@pytest.mark.parametrize("strategy", [Evolution, Controller])
+def test_learning_strategies_beat_random_search_on_kinds_without_order(strategy):
+    space, wanted = Space([range(5)] * 12, {}, band=0, ordered=False), OPTIMUM % 5
+
+    def matches(candidates):
+        return [float((candidate == wanted).sum()) for candidate in candidates]
+
+    learnt, drawn = (
+        list(run_search(each(space, 20, 0), matches, 12).values())
+        for each in (strategy, RandomSearch)
+    )
+    assert max(learnt) > max(drawn)
+    assert np.mean(learnt[-40:]) > 2 * np.mean(drawn[-40:])
 
 
 def test_every_limit_holds_at_once():
