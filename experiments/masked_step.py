@@ -25,14 +25,14 @@ from experiments.speed.turns import ratio, spread
 TOLERANCE = 1e-6
 
 
-def both_steps(net: cafenet.Supernet, device: torch.device) -> dict[str, Step]:
-    parts = (net, F.cross_entropy, net.sample, Ranks(device))
+def both_steps(net: cafenet.Supernet) -> dict[str, Step]:
+    parts = (net, F.cross_entropy, net.sample, Ranks())
     return {"sliced": MinMinStep(*parts), "masked": MaskedStep(*parts)}
 
 
 def gradient_error(net: cafenet.Supernet, images: torch.Tensor, labels: torch.Tensor) -> float:
     """In float64, where rounding cannot change the winning pattern. Later seeds replay graphs."""
-    steps, errors = both_steps(net.double(), images.device), []
+    steps, errors = both_steps(net.double()), []
     for seed in range(4):
         losses = (
             step(images.double(), labels, np.random.default_rng(seed)) for step in steps.values()
@@ -55,7 +55,7 @@ def timings(
     count: int,
 ) -> dict[str, Any]:
     steps, optimizer = (
-        both_steps(net.float(), hardware.device),
+        both_steps(net.float()),
         Optimizer(net, SupernetSettings(), False),
     )
     seconds: dict[str, list[float]] = {name: [] for name in steps}

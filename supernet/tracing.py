@@ -53,7 +53,7 @@ def trace_model(model: nn.Module, example_input: Any) -> TracedModel:
         for call in traces[False].calls
         if (sizes := graph.products.get(call))
     )
-    unfollowed = max(_dispatched_flops(model, inputs) - followed, 0) // BATCH
+    unfollowed = max(dispatched_flops(model, inputs) - followed, 0) // BATCH
     return TracedModel(model, inputs, traces, weights, graph, unfollowed)
 
 
@@ -121,7 +121,7 @@ def _follow_channels(
     return graph
 
 
-def _dispatched_flops(model: nn.Module, inputs: Inputs) -> int:
+def dispatched_flops(model: nn.Module, inputs: Inputs) -> int:
     """Counted below the Python calls, where attention and TorchScript hide their products."""
     # The counter fails on a view of a trainable parameter, such as an expanded class token.
     constants = {id(each): nn.Parameter(each.detach(), False) for each in model.parameters()}

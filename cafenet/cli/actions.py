@@ -67,7 +67,7 @@ def search(path: Path, given: Flat, front: bool) -> None:
     own = {key: given.pop(key) for key in list(given) if key.startswith(OWN_KEYS)}
     with open_job(continuing(folder, Request(given)), folder) as job:
         networks = search_further(job, own, front)
-        draw_report(job)
+        draw_report(job.writer)
     if is_leader():
         tables.show_found(networks)
         print(f"Next: cafenet retrain {path} --network {'NAME' if front else next(iter(networks))}")

@@ -179,6 +179,44 @@ def report(
     _actions().report(runs, out)
 
 
+@app.command()
+def scale(
+    recipe: RecipeName = None,
+    model: Annotated[str | None, _option("A zoo name, or a finished run of a zoo model.")] = None,
+    data: Data = None,
+    bases: Annotated[str | None, _option("alpha,beta,gamma, in place of the grid search.")] = None,
+    phi: Annotated[str | None, _option("The members to list, such as 0,1,2.5.")] = None,
+    budget: Annotated[
+        str | None, _option("Find the largest member within flops and params.")
+    ] = None,
+    memory: Annotated[str | None, _option("Or within this training memory, such as 8GB.")] = None,
+    out: Out = None,
+    seed: Seed = None,
+    assignments: Set = None,
+) -> None:
+    """Find how to scale depth, width and resolution together, and name the scaled models."""
+    given = _actions().overrides(assignments, model=model, data=data, seed=seed)
+    from cafenet.cli import design_actions
+
+    design_actions.scale(recipe, given, out, bases, phi, budget, memory)
+
+
+@app.command()
+def cells(
+    recipe: RecipeName = None,
+    model: Annotated[str | None, _option("The children's stack, such as nasnet@n=2,p=192.")] = None,
+    data: Data = None,
+    out: Out = None,
+    seed: Seed = None,
+    assignments: Set = None,
+) -> None:
+    """Search NASNet's normal and reduction cell, by training child networks."""
+    given = _actions().overrides(assignments, model=model, data=data, seed=seed)
+    from cafenet.cli import design_actions
+
+    design_actions.cells(recipe, given, out)
+
+
 def run_command_line(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="cafenet")

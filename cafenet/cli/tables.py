@@ -23,7 +23,7 @@ def show_result(folder: RunFolder) -> None:
     for name, comparison in {"": result, **result["others"]}.items():
         if name:
             print(f"\n{name}:")
-        _print_table(comparison_table(comparison))
+        print_table(comparison_table(comparison))
         print(verdict(comparison, folder.manifest()["test_images"]))
     print(f"FLOPs are multiply-adds. The report is {folder.path / REPORT}")
 
@@ -48,7 +48,7 @@ def show_supernet(net: Supernet, recipe: Recipe, example: torch.Tensor) -> None:
         ]
         for group in net.groups
     ]
-    _print_table([header, *rows])
+    print_table([header, *rows])
     print("Sensitivity is the FLOPs that one channel costs. Bins are those of the last stage.")
     print(f"Frozen layers: {len(net.frozen)}")
     for layer, reason in net.frozen.items():
@@ -63,10 +63,10 @@ def show_found(networks: dict[str, Found]) -> None:
         + ([format_costs({"latency": each["latency"]})] if "latency" in each else [])
         for name, each in networks.items()
     ]
-    _print_table([["network", "FLOPs", "parameters", "score", "latency"][: len(rows[0])], *rows])
+    print_table([["network", "FLOPs", "parameters", "score", "latency"][: len(rows[0])], *rows])
 
 
-def _print_table(rows: Sequence[Sequence[object]]) -> None:
+def print_table(rows: Sequence[Sequence[object]]) -> None:
     table = Table(box=box.SIMPLE_HEAD)
     for index, title in enumerate(rows[0]):
         table.add_column(str(title), justify="right" if index else "left", overflow="fold")

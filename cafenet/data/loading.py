@@ -33,14 +33,18 @@ def describe_data(source: DataSource) -> str:
 
 
 def load_data(
-    source: DataSource, recipe: Recipe, progress: Progress, framing: Framing | None = None
+    source: DataSource,
+    recipe: Recipe,
+    progress: Progress,
+    framing: Framing | None = None,
+    usual_size: int | None = None,
 ) -> Data:
     train, test, classes = _read(source, progress)
     if not train.sizes:
         framing = None
     elif framing is None:
         framing = Framing.choose(
-            train.sizes, train.channels, recipe.images, recipe.augment.resized_crop
+            train.sizes, train.channels, recipe.images, recipe.augment.resized_crop, usual_size
         )
     if test and bool(test.sizes) != bool(train.sizes):
         raise InputError("The training and the test set must both hold pictures, or both floats.")

@@ -26,16 +26,24 @@ class Framing:
 
     @classmethod
     def choose(
-        cls, sizes: Sequence[tuple[int, int]], channels: int, images: ImageSettings, crops: bool
+        cls,
+        sizes: Sequence[tuple[int, int]],
+        channels: int,
+        images: ImageSettings,
+        crops: bool,
+        usual_size: int | None,
     ) -> "Framing":
-        """From the settings, or else from the (width, height) of the training pictures."""
+        """From the settings, or else from the (width, height) of the training pictures.
+
+        Large ones go to `usual_size`, where the model is made for large ones of that size.
+        """
         if images.size:
             width = height = images.size
         elif len(set(sizes)) == 1 and max(sizes[0]) <= _LARGEST_KEPT:
             width, height = sizes[0]
         else:
             side = median_low(min(size) for size in sizes)
-            width = height = side if side <= _LARGEST_KEPT else _USUAL_SIZE
+            width = height = side if side <= _LARGEST_KEPT else max(_USUAL_SIZE, usual_size or 0)
         return cls.of((images.channels or channels, height, width), crops)
 
     @classmethod

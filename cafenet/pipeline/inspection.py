@@ -5,11 +5,12 @@ from typing import Any
 import torch
 
 from cafenet.data.loading import load_data
-from cafenet.pipeline.setup import build_supernet
+from cafenet.pipeline.setup import Request, build_supernet, named_settings
 from cafenet.progress import Progress
 from cafenet.recipes.reading import Flat, validate
 from cafenet.recipes.schema import Recipe
 from cafenet.zoo.classifier import fit_classifier
+from cafenet.zoo.names import parse_name
 from cafenet.zoo.sources import build_model, is_from_hub
 from supernet.network import Supernet
 
@@ -17,7 +18,8 @@ from supernet.network import Supernet
 def inspected_supernet(
     settings: Flat, manifest: dict[str, Any] | None = None, needs_data: bool = False
 ) -> tuple[Supernet, Recipe, torch.Tensor]:
-    """For the input of a run or of the data. With neither: CIFAR-10's, or ImageNet's for hubs."""
+    """For the input of a run or of the data. With neither, for the model's usual one."""
+    settings = named_settings(Request(settings))
     recipe = validate(settings)
     from_hub = is_from_hub(recipe.model)
     if from_hub:
@@ -28,7 +30,8 @@ def inspected_supernet(
         data = load_data(recipe.data, recipe, Progress())
         shape, classes = data.shape, len(data.classes)
     else:
-        side = recipe.images.size or (224 if from_hub else 32)
+        zoo = parse_name(recipe.model)
+        side = recipe.images.size or (zoo.usual_resolution if zoo else 224 if from_hub else 32)
         shape, classes = (recipe.images.channels or 3, side, side), 0
     model = build_model(recipe.model, classes or (1000 if from_hub else 10), shape[0])
     example = torch.zeros(2, *shape)

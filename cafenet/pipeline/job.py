@@ -1,7 +1,7 @@
 """A checked setup together with its locked run folder and its hardware."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,7 +11,14 @@ from cafenet.data.batches import Batcher
 from cafenet.data.sets import Part
 from cafenet.errors import InputError
 from cafenet.latency.profile import Profile
-from cafenet.pipeline.setup import Request, Setup, find_profile, named_settings, set_up
+from cafenet.pipeline.setup import (
+    Request,
+    Setup,
+    find_profile,
+    named_settings,
+    search_split,
+    set_up,
+)
 from cafenet.progress import Progress
 from cafenet.recipes.reading import flatten, validate
 from cafenet.recipes.schema import Recipe
@@ -35,19 +42,27 @@ class Job:
     @cached_property
     def search_parts(self) -> tuple[Part, Part]:
         """The supernet's training images, and the validation images."""
-        train, validation = self.setup.search_split()
+        train, validation = search_split(self.setup.recipe, self.setup.data)
         return train, validation.in_memory().to(self.trainer.hardware.device)
+
+
+@contextmanager
+def open_run(asked: Recipe, folder: RunFolder) -> Iterator[tuple[Hardware, Ranks, RunWriter]]:
+    """The folder is not yet locked or written to."""
+    hardware = Hardware.choose(asked.device, asked.precision)
+    with (
+        closing(Ranks.joined(hardware.device)) as ranks,
+        closing(RunWriter(folder, ranks)) as writer,
+    ):
+        writer.refuse_foreign()
+        yield hardware, ranks, writer
 
 
 @contextmanager
 def open_job(request: Request, folder: RunFolder, quiet: bool = False) -> Iterator[Job]:
     """Nothing is written until the whole request has proved good."""
     asked, progress = validate(named_settings(request)), Progress(quiet or not is_leader())
-    hardware = Hardware.choose(asked.device, asked.precision)
-    with ExitStack() as stack:
-        ranks = stack.enter_context(closing(Ranks(hardware.device)))
-        writer = stack.enter_context(closing(RunWriter(folder, ranks)))
-        writer.refuse_foreign()
+    with open_run(asked, folder) as (hardware, ranks, writer):
 
         def profile_of(recipe: Recipe, net: Supernet, example: torch.Tensor) -> Profile | None:
             stored = folder.path / PROFILE
@@ -83,7 +98,7 @@ def open_job(request: Request, folder: RunFolder, quiet: bool = False) -> Iterat
 
 def continuing(folder: RunFolder, request: Request) -> Request:
     """The stored run's settings, under those of `request`. The device is chosen anew."""
-    stored = flatten(folder.manifest()["recipe"])
+    stored = flatten(folder.width_run()["recipe"])
     settings = {key: value for key, value in stored.items() if key != "device"} | request.settings
     given = request.settings.get("model") if request.model is None else request.model
     return replace(request, settings=settings, model=model_to_use(stored["model"], given))

@@ -13,6 +13,7 @@ from cafenet.pipeline.subjects import Subject
 from cafenet.report.page import write_report
 from cafenet.runs import FORMAT
 from cafenet.runs.folder import CANDIDATES, METRICS, REPORT, RESULT, RunFolder, search_home
+from cafenet.runs.writer import RunWriter
 from flops.budget import format_count
 from supernet.network import Widths
 
@@ -43,12 +44,12 @@ def retrain_subject(job: Job, subject: Subject) -> dict[str, Any]:
         job.writer.read(lambda folder: (folder.path / REPORT).unlink(missing_ok=True))
         job.writer.write_json(RESULT, result)
     if not job.writer.read(lambda folder: (folder.path / REPORT).exists()):
-        draw_report(job)
+        draw_report(job.writer)
     return result
 
 
-def draw_report(job: Job) -> None:
-    job.writer.read(lambda folder: write_report([folder], folder.path / REPORT))
+def draw_report(writer: RunWriter) -> None:
+    writer.read(lambda folder: write_report([folder], folder.path / REPORT))
 
 
 def _compare(job: Job, subject: Subject, stored_as: str) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from cafenet.seeding import derive_seed, seeded
 from cafenet.training.hardware import Hardware
 from cafenet.training.objective import Measure, accuracy, mean_over
 from cafenet.training.steps import DistillingStep, PlainStep, Step
-from cafenet.zoo.weights import reset_parameters
+from cafenet.zoo.resetting import reset_parameters
 from supernet.network import Supernet, Widths
 
 

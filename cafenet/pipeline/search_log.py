@@ -36,13 +36,12 @@ class ScoreLog:
         ranks = self._job.trainer.ranks
         missing = [each for each in candidates if (each, batches, screening) not in self._known]
         self.done += len(candidates) - len(missing)
-        for start in range(0, len(missing), ranks.size):
-            turn = missing[start : start + ranks.size]
-            mine = [self._measure(each, batches, screening) for each in turn[ranks.rank :][:1]]
-            records = [record for theirs in ranks.gather(mine) for record in theirs]
+        for records in ranks.in_turns(
+            lambda each: self._measure(each, batches, screening), missing
+        ):
             self._job.writer.append_lines(self._file, records)
             self._remember(records)
-            self.done += len(turn)
+            self.done += len(records)
             self.advance(self.done, "")
         self.latest |= {each: self._known[each, batches, screening] for each in candidates}
         return [self.latest[each].value for each in candidates]

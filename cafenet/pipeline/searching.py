@@ -18,11 +18,12 @@ from cafenet.recipes.schema import SearchSettings
 from cafenet.seeding import derive_seed
 from cafenet.training.objective import Measure, accuracy
 from flops.budget import format_costs
+from search.choosing import STRATEGIES, cost_weighted
 from search.evolution import Evolution
 from search.front import pareto_front
 from search.racing import race, race_rounds
 from search.space import BAND, Candidate, Genes, Space
-from search.strategy import RandomSearch, Strategy, run_search
+from search.strategy import run_search
 from supernet.groups import Group
 from supernet.network import Supernet, Widths
 
@@ -86,7 +87,7 @@ class Search:
                 self._fast_enough(starts, timings) if timings else self._screen(self._goal, starts)
             )
             winner = race(
-                field, rounds, lambda field, batches: self._log.score(field, batches, False)
+                field, rounds, lambda field, batches: self._objective(field, batches, False)
             )
         found = self._found(winner) | ({"latency": timings.latency(winner)} if timings else {})
         self._announce(found, is_timed=bool(timings))
@@ -107,7 +108,7 @@ class Search:
         return list(map(self._found, pareto_front(dict(zip(screened, scores, strict=True)), cost)))
 
     def _screen(self, goal: Goal, starts: Sequence[Widths]) -> dict[Candidate, float]:
-        space = self._space(goal, BAND)
+        space = self._space(goal, 0 if self._settings.flops_exponent else BAND)
         return self._run(space, [space.rescale(list(widths.values())) for widths in starts])
 
     def _fast_enough(self, starts: Sequence[Widths], timings: TimingLog) -> dict[Candidate, float]:
@@ -147,14 +148,21 @@ class Search:
             self._settings,
             derive_seed(self._job.setup.recipe.seed, "search", self._stage),
         )
-        strategy: Strategy = RandomSearch(space, settings.population, seed, starts)
-        if settings.strategy == "evolution":
+        strategy = STRATEGIES[settings.strategy](space, settings.population, seed, starts)
+        if cost and settings.strategy == "evolution":
             strategy = Evolution(space, settings.population, seed, starts, cost)
         return run_search(
             strategy,
-            lambda batch: self._log.score(batch, self._screen_batches, self._is_racing),
+            lambda batch: self._objective(batch, self._screen_batches, self._is_racing),
             settings.generations,
         )
+
+    def _objective(self, candidates: list[Candidate], batches: int, screening: bool) -> list[float]:
+        flops, exponent = self._goal.models["flops"], self._settings.flops_exponent
+        # Another target would scale all objectives alike, so any will do without a limit on FLOPs.
+        target = self._goal.limits.get("flops", self._job.setup.manifest["base"]["flops"])
+        scores = zip(candidates, self._log.score(candidates, batches, screening), strict=True)
+        return [cost_weighted(score, flops(each), target, exponent) for each, score in scores]
 
     def _found(self, candidate: Candidate) -> Found:
         score = self._log.latest[candidate]
@@ -168,7 +176,8 @@ class Search:
     def _announce(self, found: Found, is_timed: bool) -> None:
         limits = self._goal.limits
         load = max(found[name] / limit for name, limit in limits.items())
-        note = " The steps allow no more; a lower space.align may." if load < BAND else ""
+        is_short = load < BAND and not self._settings.flops_exponent
+        note = " The steps allow no more; a lower space.align may." if is_short else ""
         if "latency" in limits:
             note = f" The latency is {'measured' if is_timed else 'predicted'}."
         self._job.trainer.progress.say(

@@ -26,8 +26,10 @@ from cafenet.runs.tensor_files import checksum
 from cafenet.seeding import seeded
 from cafenet.training.objective import Objective
 from cafenet.zoo.classifier import fit_classifier, logits_of
+from cafenet.zoo.names import parse_name
+from cafenet.zoo.resetting import reset_parameters
 from cafenet.zoo.sources import ModelSource, build_model, describe, is_from_hub
-from cafenet.zoo.weights import PRETRAINED, hub_normalisation, load_weights, reset_parameters
+from cafenet.zoo.weights import PRETRAINED, hub_normalisation, load_weights
 from flops.budget import parse_budget
 from supernet.network import Supernet
 from supernet.tracing import throwaway
@@ -60,17 +62,27 @@ class Setup:
     goal: Goal
     manifest: dict[str, Any]
 
-    def search_split(self) -> tuple[Part, Part]:
-        """The images that train the supernet, and those that score candidates."""
-        images, train = self.recipe.images, self.data.train
-        count = min(images.max_validation, round(len(train) * images.validation_share))
-        return train.split(max(2, count), self.recipe.seed)
+
+def search_split(recipe: Recipe, data: Data) -> tuple[Part, Part]:
+    """The images that a search trains on, and those that score its candidates."""
+    count = min(
+        recipe.images.max_validation, round(len(data.train) * recipe.images.validation_share)
+    )
+    return data.train.split(max(2, count), recipe.seed)
 
 
 def named_settings(request: Request) -> Flat:
     settings = dict(request.settings)
     if request.model is not None:
         settings["model"] = describe(request.model)
+    elif isinstance(settings.get("model"), str):
+        settings["model"] = describe(settings["model"])
+    if (
+        isinstance(name := settings.get("model"), str)
+        and (zoo := parse_name(name))
+        and zoo.resolution
+    ):
+        settings["images.size"] = zoo.resolution
     if request.data is not None:
         settings["data"] = describe_data(request.data)
     elif isinstance(settings.get("data"), str):
@@ -86,7 +98,7 @@ def set_up(
     progress: Progress,
     profile_of: Callable[[Recipe, Supernet, torch.Tensor], Profile | None],
 ) -> Setup:
-    recipe, data = _recipe_and_data(request, progress)
+    recipe, data = recipe_and_data(request, progress)
     batcher = Batcher(recipe.images.mean or [], recipe.images.std or [], torch.device("cpu"))
     inputs, labels = data.train.take(torch.arange(2)).sample(2)
     example = batcher.normalise(inputs)
@@ -148,12 +160,13 @@ def build_supernet(model: nn.Module, example: torch.Tensor, recipe: Recipe) -> S
         )
 
 
-def _recipe_and_data(request: Request, progress: Progress) -> tuple[Recipe, Data]:
+def recipe_and_data(request: Request, progress: Progress) -> tuple[Recipe, Data]:
     settings = named_settings(request)
     if is_from_hub(validate(settings).model):
         settings.setdefault("images.channels", 3)
     recipe = validate(settings)
-    data = load_data(recipe.data if request.data is None else request.data, recipe, progress)
+    source, zoo = recipe.data if request.data is None else request.data, parse_name(recipe.model)
+    data = load_data(source, recipe, progress, usual_size=zoo.usual_resolution if zoo else None)
     if len(data.train) < _LEAST_EXAMPLES:
         raise InputError(f"A run needs {_LEAST_EXAMPLES} training examples, not {len(data.train)}.")
     if not data.classes and not request.objective.own_loss:
@@ -225,6 +238,7 @@ def _manifest(
         "format": FORMAT,
         "recipe": recipe.model_dump(),
         "identity": {
+            "command": "run",
             "model": digest(
                 layers, [(name, tuple(tensor.shape)) for name, tensor in state.items()]
             ),

@@ -14,6 +14,7 @@ def suited_defaults(data: Data, given: Flat) -> Flat:
         "augment.crop": side // 8,
         "supernet.batch_size": batch_size,
         "retrain.batch_size": batch_size,
+        "trial.batch_size": batch_size,
     }
     if side > _SMALL_IMAGE:
         defaults |= {"model": "torchvision:resnet18", "search.batch_size": 64}

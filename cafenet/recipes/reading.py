@@ -60,6 +60,8 @@ def parse_assignment(assignment: str) -> Flat:
 
 
 def validate(settings: Flat) -> Recipe:
+    if settings.get("search.flops_exponent"):
+        settings = {"search.metric": "accuracy"} | settings
     nested: dict[str, Any] = {section: {} for section in SECTIONS}
     for key, value in settings.items():
         if key not in KEYS:
@@ -80,6 +82,8 @@ def validate(settings: Flat) -> Recipe:
         parse_budget(recipe.budget)
     if recipe.latency.runtime == "onnxruntime" and recipe.latency.device != "cpu":
         raise InputError("ONNX Runtime is timed on the CPU only, so latency.device must be cpu.")
+    if recipe.search.flops_exponent and recipe.search.metric != "accuracy":
+        raise InputError("search.flops_exponent weighs an accuracy. Set search.metric=accuracy.")
     if recipe.retrain.distill and not recipe.weights:
         raise InputError("retrain.distill needs a trained original to learn from. Give `weights`.")
     return recipe

@@ -23,7 +23,7 @@ class Settings(BaseModel):
 class ImageSettings(Settings):
     size: int | None = Field(default=None, ge=1, le=MAX_IMAGE_SIZE)
     """Side of the square input. Unset: the images' common shape, or else their median short side;
-    224 for images above 256 pixels."""
+    224, or a larger zoo model's own, for images above 256 pixels."""
     channels: Literal[1, 3] | None = None
     """Convert to grey or RGB. Unset: RGB for folders and hub models, else as stored."""
     mean: list[float] | None = None
@@ -105,8 +105,8 @@ class SupernetSettings(TrainingSettings):
 
 
 class SearchSettings(Settings):
-    strategy: Literal["evolution", "random"] = "evolution"
-    """NSGA-II, or as many random candidates."""
+    strategy: Literal["evolution", "random", "controller"] = "evolution"
+    """NSGA-II, as many random candidates, or an LSTM trained by PPO."""
     stages: int = Field(default=3, ge=1, le=100)
     """Rounds of training and search, over which the budget falls linearly."""
     population: int = Field(default=40, ge=2, le=10_000)
@@ -121,6 +121,11 @@ class SearchSettings(Settings):
     """How beta falls in between."""
     metric: Literal["loss", "accuracy"] = "loss"
     """What ranks candidates. A run's own metric takes the place of accuracy."""
+    flops_exponent: float = Field(default=0.0, ge=-1, le=0)
+    """w of the objective accuracy * (FLOPs / target)^w; EfficientNet's is -0.07. Unless it is 0,
+    candidates may lie anywhere below the budget."""
+    scaling_step: float = Field(default=0.1, ge=0.01, le=0.4)
+    """`cafenet scale`: the step of its grid of width and resolution ratios."""
     scorer: Literal["racing", "exhaustive"] = "racing"
     """Screen on a few images and race the best, or give every pattern all validation images."""
     batch_size: int = Field(default=128, ge=2)
@@ -146,6 +151,11 @@ class RetrainSettings(TrainingSettings):
     """Trainings of each network, to show the spread. The first is the one handed back."""
     base: bool = False
     """Also train the model at its own widths, for comparison."""
+
+
+class TrialSettings(TrainingSettings):
+    epochs: int = Field(default=10, ge=1, le=100_000)
+    """Of each candidate of `cafenet scale` and `cafenet cells`."""
 
 
 class Target(Settings):
@@ -193,6 +203,7 @@ class Recipe(Settings):
     supernet: SupernetSettings = SupernetSettings()
     search: SearchSettings = SearchSettings()
     retrain: RetrainSettings = RetrainSettings()
+    trial: TrialSettings = TrialSettings()
     latency: LatencySettings = LatencySettings()
 
 

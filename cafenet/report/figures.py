@@ -10,7 +10,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from cafenet.pipeline.scoring import WORST
 
-_COLOURS = {"base": "#d0d0d0", "uniform": "#e69f00", "searched": "#0072b2"}
+BLUE = "#0072b2"
+_COLOURS = {"base": "#d0d0d0", "uniform": "#e69f00", "searched": BLUE}
 _LONGEST_LABEL = 32
 _MOST_LABELS = 64
 
@@ -19,7 +20,7 @@ Record = dict[str, Any]
 
 def widths_figure(networks: dict[str, Record]) -> Figure:
     names = list(networks["base"]["widths"])
-    figure, (axes,) = _panels(1, height=4)
+    figure, (axes,) = panels(1, height=4)
     places = np.arange(len(names))
     bars = {"base": (0.0, 0.84), "uniform": (-0.19, 0.36), "searched": (0.19, 0.36)}
     for role, network in networks.items():
@@ -36,8 +37,8 @@ def widths_figure(networks: dict[str, Record]) -> Figure:
 
 
 def candidates_figure(candidates: Sequence[Record], stages: Sequence[Record], score: str) -> Figure:
-    figure, panels = _stage_panels(candidates, score, "FLOPs")
-    for number, (axes, records) in enumerate(panels):
+    figure, shown = _stage_panels(candidates, score, "FLOPs")
+    for number, (axes, records) in enumerate(shown):
         axes.scatter(
             *_columns(records, "flops", "score"), 12, _COLOURS["searched"], alpha=0.5, lw=0
         )
@@ -52,14 +53,14 @@ def candidates_figure(candidates: Sequence[Record], stages: Sequence[Record], sc
         axes.xaxis.set_major_locator(MaxNLocator(4))
     if stages:
         figure.legend(
-            *panels[0][0].get_legend_handles_labels(), loc="outside right upper", frameon=False
+            *shown[0][0].get_legend_handles_labels(), loc="outside right upper", frameon=False
         )
     return figure
 
 
 def progress_figure(candidates: Sequence[Record], score: str) -> Figure:
-    figure, panels = _stage_panels(candidates, score, "candidates scored")
-    for axes, records in panels:
+    figure, shown = _stage_panels(candidates, score, "candidates scored")
+    for axes, records in shown:
         scores = [record["score"] for record in records]
         counts = range(1, len(scores) + 1)
         axes.scatter(counts, scores, 8, _COLOURS["base"])
@@ -69,7 +70,7 @@ def progress_figure(candidates: Sequence[Record], score: str) -> Figure:
 
 
 def front_figure(points: dict[str, Record], score: str) -> Figure:
-    figure, (axes,) = _panels(1, height=4)
+    figure, (axes,) = panels(1, height=4)
     (quantity,) = next(iter(points.values()))["budget"]
     axes.step(*_columns(list(points.values()), quantity, "score"), ".-", where="post")
     for name, point in points.items():
@@ -83,7 +84,7 @@ def front_figure(points: dict[str, Record], score: str) -> Figure:
 
 
 def training_figure(metrics: Sequence[Record], result: Record | None) -> Figure:
-    figure, (left, right) = _panels(2)
+    figure, (left, right) = panels(2)
     curves: dict[str, list[Record]] = {}
     for line in metrics:
         curves.setdefault(line["phase"], []).append(line)
@@ -108,13 +109,13 @@ def _columns(records: Sequence[Record], first: str, second: str) -> tuple[list[A
     return [record[first] for record in records], [record[second] for record in records]
 
 
-def _panels(count: int, height: float = 3) -> tuple[Figure, list[Axes]]:
+def panels(count: int, height: float = 3) -> tuple[Figure, list[Axes]]:
     rows = -(-count // 3)
     figure = Figure(figsize=(10, height * rows), layout="constrained")
-    panels = [figure.add_subplot(rows, min(count, 3), index + 1) for index in range(count)]
-    for axes in panels:
+    grid = [figure.add_subplot(rows, min(count, 3), index + 1) for index in range(count)]
+    for axes in grid:
         axes.spines[["top", "right"]].set_visible(False)
-    return figure, panels
+    return figure, grid
 
 
 def _stage_panels(
@@ -124,9 +125,9 @@ def _stage_panels(
     by_stage: dict[int, list[Record]] = {}
     for record in candidates:
         by_stage.setdefault(record["stage"], []).append(record)
-    figure, panels = _panels(len(by_stage))
+    figure, grid = panels(len(by_stage))
     shown = []
-    for axes, (stage, records) in zip(panels, by_stage.items(), strict=True):
+    for axes, (stage, records) in zip(grid, by_stage.items(), strict=True):
         axes.set(title=f"stage {stage}", xlabel=across, ylabel=score)
         alike = [record for record in records if record["screening"] == records[0]["screening"]]
         shown.append((axes, [record for record in alike if record["score"] > WORST / 1e6]))

@@ -13,8 +13,11 @@ from matplotlib.figure import Figure
 from cafenet.files import write_bytes
 from cafenet.recipes.reading import flatten
 from cafenet.report import figures
+from cafenet.report.designs import cells_figure, design_parts
 from cafenet.report.verdict import comparison_table, verdict
 from cafenet.runs.folder import CANDIDATES, METRICS, RunFolder
+from cafenet.zoo.cells import Cells
+from cafenet.zoo.names import parse_name
 from flops.budget import format_costs, format_count
 
 _SCORES = {"loss": "minus validation loss", "accuracy": "validation score"}
@@ -36,6 +39,15 @@ def write_report(folders: Sequence[RunFolder], path: Path) -> None:
 
 def _run_section(folder: RunFolder) -> dict[str, Any]:
     manifest, result, stages = folder.manifest(), folder.result(), folder.stages()
+    section = {
+        "name": folder.path.resolve().name,
+        "manifest": manifest,
+        "recipe": flatten(manifest["recipe"]),
+        "comparisons": [],
+    }
+    if manifest["identity"]["command"] != "run":
+        summary, tables, shown = design_parts(folder)
+        return section | {"summary": summary, "tables": tables, "figures": _as_data_urls(shown)}
     candidates, metrics = folder.lines(CANDIDATES), folder.lines(METRICS)
     score = _SCORES[manifest["recipe"]["search"]["metric"]]
     drawn: dict[str, Figure] = {}
@@ -52,13 +64,12 @@ def _run_section(folder: RunFolder) -> dict[str, Any]:
         if search["identity"]["front"]:
             label = _SCORES[search["identity"]["search"]["metric"]]
             drawn[f"Score against cost: {name}"] = figures.front_figure(search["networks"], label)
+    if (zoo := parse_name(manifest["recipe"]["model"])) and zoo.stack:
+        drawn["The cells"] = cells_figure(Cells.from_code(zoo.stack.cells))
     if metrics:
         drawn["Training curves"] = figures.training_figure(metrics, result)
     comparisons = {"": result, **result["others"]} if result else {}
-    return {
-        "name": folder.path.resolve().name,
-        "manifest": manifest,
-        "recipe": flatten(manifest["recipe"]),
+    return section | {
         "result": result,
         "stages": stages,
         "found": {
@@ -74,8 +85,12 @@ def _run_section(folder: RunFolder) -> dict[str, Any]:
             }
             for name, each in comparisons.items()
         ],
-        "figures": {title: _as_data_url(figure) for title, figure in drawn.items()},
+        "figures": _as_data_urls(drawn),
     }
+
+
+def _as_data_urls(figures: dict[str, Figure]) -> dict[str, str]:
+    return {title: _as_data_url(figure) for title, figure in figures.items()}
 
 
 def _as_data_url(figure: Figure) -> str:

@@ -19,6 +19,8 @@ TIMINGS = "timings.jsonl"
 PROFILE = "latency.json"
 SEARCH = "search.json"
 FRONT = "front.csv"
+SCALING = "scaling.json"
+CELLS = "cells.json"
 REPORT = "report.html"
 LOCK = ".lock"
 
@@ -51,17 +53,27 @@ class RunFolder:
             cause = f"it has no {MANIFEST}" if self.path.exists() else "it does not exist"
             raise InputError(f"{self.path} is no run folder: {cause}.")
         self.result()
-        return self._document(MANIFEST)
+        return self.document(MANIFEST)
+
+    def width_run(self) -> dict[str, Any]:
+        """The manifest, for commands that need a supernet or a retrained network."""
+        manifest = self.manifest()
+        if (command := manifest["identity"]["command"]) != "run":
+            raise InputError(
+                f"{self.path} is from `cafenet {command}`, and holds no weights. Give what it "
+                "found to `cafenet run --model`."
+            )
+        return manifest
 
     def result(self) -> dict[str, Any] | None:
-        return self._document(RESULT) if (self.path / RESULT).exists() else None
+        return self.document(RESULT) if (self.path / RESULT).exists() else None
 
     def stages(self) -> list[dict[str, Any]]:
-        return self._document(STAGES)["stages"] if (self.path / STAGES).exists() else []
+        return self.document(STAGES)["stages"] if (self.path / STAGES).exists() else []
 
     def searches(self) -> dict[str, dict[str, Any]]:
         names = sorted(path.parent.name for path in self.path.glob(str(search_home("*") / SEARCH)))
-        return {name: self._document(search_home(name) / SEARCH) for name in names}
+        return {name: self.document(search_home(name) / SEARCH) for name in names}
 
     def lines(self, name: str | PurePath) -> list[dict[str, Any]]:
         """A last line without its newline is one that a kill cut short, and is left out."""
@@ -80,7 +92,7 @@ class RunFolder:
         return self.path / "networks" / f"{name}.safetensors"
 
     def finished_network(self, name: str) -> Path:
-        self.manifest()
+        self.width_run()
         result = self.result()
         if not result:
             raise InputError(f"{self.path} has no retrained network yet. Continue the run first.")
@@ -92,7 +104,7 @@ class RunFolder:
             raise InputError(f"First retrain it: cafenet retrain {self.path} --network {name}")
         raise InputError(f"{self.path} has no network {name!r}. {did_you_mean(name, known)}")
 
-    def _document(self, name: str | PurePath) -> dict[str, Any]:
+    def document(self, name: str | PurePath) -> dict[str, Any]:
         with as_input_error(f"{self.path / name} is damaged"):
             content = json.loads(read_text(self.path / name))
         check_format(content, self.path / name)

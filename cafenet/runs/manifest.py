@@ -30,6 +30,8 @@ def refuse_other_run(folder: RunFolder, manifest: dict[str, Any]) -> None:
     if not folder.exists():
         return
     stored = folder.manifest()
+    if (command := stored["identity"]["command"]) != manifest["identity"]["command"]:
+        raise InputError(f"{folder.path} holds a run of `cafenet {command}`. Give another --out.")
     before, now = flatten(stored["recipe"]), flatten(manifest["recipe"])
     differences = [
         f"the {key} (there: {before.get(key, stored['identity'][key])}; "

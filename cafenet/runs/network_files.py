@@ -10,7 +10,7 @@ from cafenet.errors import InputError
 from cafenet.runs.folder import check_format
 from cafenet.runs.tensor_files import load_tensors, save_tensors
 from cafenet.seeding import seeded
-from cafenet.zoo.sources import ModelSource, build_model, is_users_code
+from cafenet.zoo.sources import ModelSource, build_skeleton, is_users_code
 from supernet.recording import named_tensors
 
 _SIZE_ATTRIBUTES = (
@@ -48,7 +48,7 @@ def load_network(path: Path, model: ModelSource | None) -> tuple[nn.Module, dict
     tensors, card = load_tensors(path)
     check_format(card, path)
     with seeded(0):
-        network = build_model(
+        network = build_skeleton(
             model_to_use(card["model"], model), len(card["classes"]), card["input"]["shape"][0]
         )
     own = named_tensors(network)

@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -35,6 +35,19 @@ class Journal(Protocol):
     def log_epoch(self, name: str, epoch: int, metrics: dict[str, float]) -> None: ...
 
 
+class NoJournal:
+    """For a training so short that it is repeated, not resumed."""
+
+    def load_checkpoint(self, name: str) -> None:
+        return None
+
+    def save_checkpoint(self, name: str, tensors: Tensors, epochs: int) -> None:
+        """Nothing is kept."""
+
+    def log_epoch(self, name: str, epoch: int, metrics: dict[str, float]) -> None:
+        """Nothing is kept."""
+
+
 @dataclass(frozen=True)
 class Trainer:
     hardware: Hardware
@@ -60,6 +73,9 @@ class Trainer:
             return
         per_epoch = steps_per_epoch(part, settings.batch_size)
         total, share = per_epoch * settings.epochs, (self.ranks.rank, self.ranks.size)
+        scheduled: list[Any] = [
+            each for each in model.modules() if hasattr(each, "set_training_progress")
+        ]
         task = self.progress.task(f"Training {name}", total, done * per_epoch)
         with self.hardware.training(model), task as advance:
             for epoch in range(done, settings.epochs):
@@ -73,6 +89,8 @@ class Trainer:
                         number = epoch * per_epoch + index
                         if number < settings.small_images * total:
                             inputs = shrunk(inputs)
+                        for module in scheduled:
+                            module.set_training_progress(number / total)
                         rate = rate_factor(number, total, settings)
                         losses[index] = self.take_step(
                             model, step, optimizer, (inputs, labels), rng, rate

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from cafenet.data.sets import Batch
 from cafenet.zoo.classifier import logits_of
 
+_AUXILIARY_WEIGHT = 0.4
+
 Measure = Callable[[Any, torch.Tensor], Any]
 """From a model's outputs and the labels to a mean over the batch."""
 
@@ -20,11 +22,18 @@ class Objective:
     own_metric: Measure | None = None
 
     def loss(self, label_smoothing: float) -> Measure:
-        return self.own_loss or (
-            lambda outputs, labels: F.cross_entropy(
+        def cross_entropy(outputs: Any, labels: torch.Tensor) -> torch.Tensor:
+            loss = F.cross_entropy(
                 logits_of(outputs).float(), labels, label_smoothing=label_smoothing
             )
-        )
+            auxiliary = getattr(outputs, "aux_logits", None)
+            return (
+                loss
+                if auxiliary is None
+                else loss + _AUXILIARY_WEIGHT * cross_entropy(auxiliary, labels)
+            )
+
+        return self.own_loss or cross_entropy
 
 
 def accuracy(outputs: Any, labels: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,8 @@
 """The processes of a torchrun job. Without torchrun there is one, and nothing is sent."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -15,13 +16,21 @@ def is_leader() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+@dataclass(frozen=True)
 class Ranks:
-    def __init__(self, device: torch.device) -> None:
-        self._started = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
-        if self._started:
+    """By default, one process on its own."""
+
+    rank: int = 0
+    size: int = 1
+    _started: bool = False
+
+    @classmethod
+    def joined(cls, device: torch.device) -> "Ranks":
+        starts = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
+        if starts:
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        joined = dist.is_available() and dist.is_initialized()
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
+        is_shared = dist.is_available() and dist.is_initialized()
+        return cls(dist.get_rank(), dist.get_world_size(), starts) if is_shared else cls()
 
     def close(self) -> None:
         if self._started:
@@ -53,12 +62,15 @@ class Ranks:
             for tensor, part in zip(tensors, parts, strict=True):
                 tensor.copy_(part.view(tensor.shape))
 
-    def gather(self, value: T) -> list[T]:
-        if self.size == 1:
-            return [value]
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
-        return values
+    def in_turns(self, work: Callable[[Any], T], items: Sequence[Any]) -> Iterator[list[T]]:
+        """Each rank takes one item of a turn, and all get that turn's results, in order."""
+        for start in range(0, len(items), self.size):
+            shares: list[Any] = [
+                [work(item) for item in items[start + self.rank :][:1]]
+            ] * self.size
+            if self.size > 1:
+                dist.all_gather_object(shares, shares[0])
+            yield [result for share in shares for result in share]
 
     def from_leader(self, action: Callable[[], T]) -> T:
         """Only the first rank acts. All get its result or its error, so none needs its disk."""

@@ -1,7 +1,7 @@
 """The usual networks for 32-pixel images, as ordinary modules."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,8 +9,8 @@ from torchvision.models import MobileNetV2
 from torchvision.models.resnet import BasicBlock
 
 
-def _scaled(channels: int, width: float) -> int:
-    return max(1, round(channels * width))
+def scaled(count: int, ratio: float) -> int:
+    return max(1, round(count * ratio))
 
 
 def _conv_norm(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
@@ -28,33 +28,37 @@ class PooledClassifier(nn.Module):
         return self.classifier(self.features(images).mean((2, 3)))
 
 
-def resnet(blocks: int, num_classes: int, in_channels: int, width: float) -> nn.Module:
+def resnet(
+    blocks: int, num_classes: int, in_channels: int, depth: float, width: float
+) -> nn.Module:
     """He et al. (2016), with 1x1 projection shortcuts."""
-    channels = _scaled(16, width)
+    channels = scaled(16, width)
     layers = [*_conv_norm(in_channels, channels, 3), nn.ReLU(inplace=True)]
     for stage in range(3):
-        for block in range(blocks):
-            outputs, stride = _scaled(16 << stage, width), 2 if stage and not block else 1
+        for block in range(scaled(blocks, depth)):
+            outputs, stride = scaled(16 << stage, width), 2 if stage and not block else 1
             shortcut = nn.Sequential(*_conv_norm(channels, outputs, 1, 2)) if stride > 1 else None
             layers.append(BasicBlock(channels, outputs, stride, shortcut))
             channels = outputs
     return PooledClassifier(layers, channels, num_classes)
 
 
-def vgg(depths: Sequence[int], num_classes: int, in_channels: int, width: float) -> nn.Module:
+def vgg(
+    depths: Sequence[int], num_classes: int, in_channels: int, depth: float, width: float
+) -> nn.Module:
     """Simonyan and Zisserman (2015), with batch norm, global pooling and one linear layer."""
     layers: list[nn.Module] = []
-    for depth, channels in zip(depths, (64, 128, 256, 512, 512), strict=True):
+    for repeats, channels in zip(depths, (64, 128, 256, 512, 512), strict=True):
         if layers:
             # Rounding up lets images under 16 pixels through.
             layers.append(nn.MaxPool2d(2, ceil_mode=True))
-        for _ in range(depth):
-            layers += [*_conv_norm(in_channels, _scaled(channels, width), 3), nn.ReLU(inplace=True)]
-            in_channels = _scaled(channels, width)
+        for _ in range(scaled(repeats, depth)):
+            layers += [*_conv_norm(in_channels, scaled(channels, width), 3), nn.ReLU(inplace=True)]
+            in_channels = scaled(channels, width)
     return PooledClassifier(layers, in_channels, num_classes)
 
 
-def mobilenet_v2(num_classes: int, in_channels: int, width: float) -> nn.Module:
+def mobilenet_v2(num_classes: int, in_channels: int, depth: float, width: float) -> nn.Module:
     """Sandler et al. (2018), without the stem's and the second stage's stride."""
     expansion_channels_blocks_stride = [
         [1, 16, 1, 1],
@@ -65,17 +69,14 @@ def mobilenet_v2(num_classes: int, in_channels: int, width: float) -> nn.Module:
         [6, 160, 3, 2],
         [6, 320, 1, 1],
     ]
+    for stage in expansion_channels_blocks_stride:
+        stage[2] = scaled(stage[2], depth)
     model = MobileNetV2(num_classes, width, expansion_channels_blocks_stride)
+    return restem(model, in_channels, stride=1)
+
+
+def restem(model: Any, in_channels: int, stride: int) -> nn.Module:
+    """Give a torchvision model's first convolution other inputs and another stride."""
     stem = model.features[0]
-    stem[0] = nn.Conv2d(in_channels, stem[0].out_channels, 3, padding=1, bias=False)
+    stem[0] = nn.Conv2d(in_channels, stem[0].out_channels, 3, stride, padding=1, bias=False)
     return model
-
-
-MODELS: dict[str, Callable[[int, int, float], nn.Module]] = {
-    "resnet20": partial(resnet, 3),
-    "resnet56": partial(resnet, 9),
-    "vgg11": partial(vgg, (1, 1, 2, 2, 2)),
-    "vgg16": partial(vgg, (2, 2, 3, 3, 3)),
-    "vgg19": partial(vgg, (2, 2, 4, 4, 4)),
-    "mobilenet_v2_cifar": mobilenet_v2,
-}

@@ -13,19 +13,23 @@ import torchvision
 from torch import nn
 
 from cafenet.errors import InputError, as_input_error, did_you_mean, import_extra
-from cafenet.zoo.cifar import MODELS
+from cafenet.zoo.carrying import with_widths
+from cafenet.zoo.names import FAMILIES, parse_name, self_contained
 
 ModelSource = str | nn.Module | Callable[..., nn.Module]
 
-_MAX_WIDTH = 16
 _FILE = re.compile(r"(?P<path>.+\.py)(?::(?P<factory>[^:\\/]*))?")
 # Built one way with or without hub weights, so that `load` needs no download.
 _INCEPTION_OPTIONS = {"aux_logits": False, "transform_input": True, "init_weights": False}
 
 
 def create_model(name: str, num_classes: int = 10, *, in_channels: int = 3) -> nn.Module:
-    """An untrained model: `resnet20`, `vgg11@0.5` (at half width), `torchvision:NAME`,
-    `timm:NAME` or `path/to/file.py:factory`."""
+    """An untrained model: `resnet20`, `vgg11@depth=2,width=0.5`, `torchvision:NAME`, `timm:NAME`,
+    `path/to/file.py:factory`, a JSON file of cells, or a finished run of a zoo model."""
+    if zoo := parse_name(self_contained(name)):
+        if zoo.widths:
+            return with_widths(zoo, num_classes, in_channels)
+        return zoo.build(num_classes, in_channels, zoo.depth, zoo.width)
     if match := _FILE.fullmatch(name):
         factory = _factory_in_file(Path(match["path"]).expanduser(), match["factory"])
         return _call_factory(factory, name, num_classes, in_channels)
@@ -43,19 +47,20 @@ def create_model(name: str, num_classes: int = 10, *, in_channels: int = 3) -> n
             raise InputError(f"timm has no {hub_name!r}. {hint}")
         with as_input_error(f"Cannot build {name}", RuntimeError):
             return timm.create_model(hub_name, num_classes=num_classes, in_chans=in_channels)
-    zoo_name, scaled, width = name.partition("@")
-    if zoo_name not in MODELS:
-        hubs = [
-            f"torchvision:{known}" for known in torchvision.models.list_models(torchvision.models)
-        ]
-        nearest = did_you_mean(zoo_name, hubs if f"torchvision:{zoo_name}" in hubs else MODELS)
-        raise InputError(
-            f"Unknown model {name!r}. {nearest} The zoo has {', '.join(MODELS)}; "
-            "others are torchvision:NAME, timm:NAME or path/to/file.py:factory."
-        )
-    if scaled and not (re.fullmatch(r"\d*\.?\d+", width) and 0 < float(width) <= _MAX_WIDTH):
-        raise InputError(f"In {name!r}, a width ratio up to {_MAX_WIDTH} must follow the @.")
-    return MODELS[zoo_name](num_classes, in_channels, float(width or 1))
+    family = name.partition("@")[0]
+    hubs = [f"torchvision:{known}" for known in torchvision.models.list_models(torchvision.models)]
+    nearest = did_you_mean(family, hubs if f"torchvision:{family}" in hubs else FAMILIES)
+    raise InputError(
+        f"Unknown model {name!r}. {nearest} The zoo has {', '.join(FAMILIES)}; "
+        "others are torchvision:NAME, timm:NAME or path/to/file.py:factory."
+    )
+
+
+def build_skeleton(source: ModelSource, num_classes: int, in_channels: int) -> nn.Module:
+    """The model's layers at any widths, for stored tensors to fill. It never traces."""
+    if isinstance(source, str) and (zoo := parse_name(self_contained(source))) and zoo.widths:
+        return zoo.build(num_classes, in_channels, zoo.depth, 1.0)
+    return build_model(source, num_classes, in_channels)
 
 
 def build_model(source: ModelSource, num_classes: int, in_channels: int) -> nn.Module:
@@ -72,7 +77,7 @@ def build_model(source: ModelSource, num_classes: int, in_channels: int) -> nn.M
 def describe(source: ModelSource) -> str:
     """The name that a run records. Objects are in angle brackets."""
     if isinstance(source, str):
-        return source
+        return self_contained(source)
     return f"<{getattr(source, '__name__', type(source).__name__)}>"
 
 

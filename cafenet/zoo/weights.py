@@ -1,4 +1,4 @@
-"""Starting weights: from a file, from a hub, or drawn afresh."""
+"""Starting weights: from a file, or from a hub."""
 
 import pickle
 from collections.abc import Mapping
@@ -69,22 +69,6 @@ def hub_normalisation(name: str) -> tuple[list[float], list[float]] | None:
         else:
             config = _torchvision_weights(hub_name).transforms()
     return config and (list(config.mean), list(config.std))
-
-
-def reset_parameters(model: nn.Module) -> list[str]:
-    """Draw new weights. Returns the parameters that no `reset_parameters` method reaches."""
-    versions = {name: parameter._version for name, parameter in model.named_parameters()}
-    before = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
-    # Children first, so that a parent's own initialisation has the last word.
-    for module in reversed(list(model.modules())):
-        reset = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
-        if callable(reset):
-            reset()
-    return [
-        name
-        for name, parameter in model.named_parameters()
-        if parameter._version == versions[name] and torch.equal(parameter, before[name])
-    ]
 
 
 def _torchvision_weights(name: str) -> Any:

@@ -82,10 +82,8 @@ def winner(data: Path) -> dict[str, Any]:
             ("CafeNet", job, RACING),
             ("textbook", _as_textbook(job), TEXTBOOK),
         ):
-            started = time.perf_counter()
             won = _search(each_job, copy.deepcopy(net), each, name)
-            seconds = round(time.perf_counter() - started, 1)
-            found[name] = {"seconds": seconds, **_held_out(job, net, won["widths"], won["pattern"])}
+            found[name] = _held_out(job, net, won["widths"], won["pattern"])
         uniform = uniform_rival(net, job.setup.goal, load=1)
         pattern = scorer_of(job, net, TEXTBOOK).score(uniform, 10**6, screening=False).pattern
         return found | {"uniform": _held_out(job, net, uniform, pattern)}

@@ -15,6 +15,7 @@ from torch import nn
 
 from cafenet.cli.process import tune_process
 from cafenet.pipeline.job import Job
+from cafenet.training.loop import NoJournal
 from cafenet.training.optimizer import Optimizer
 from cafenet.training.steps import PlainStep, Step
 from cafenet.training.supernet_steps import MinMinStep
@@ -47,7 +48,7 @@ def steps(data: Path) -> dict[str, Any]:
 
 
 def epochs(data: Path) -> dict[str, Any]:
-    """Short epochs, data included, over the very widths that the peer draws."""
+    """Short epochs, with data but without checkpoints, over the very widths that the peer draws."""
     found = {}
     for model, per_turn in STEPS_PER_TURN.items():
         widths = peer.sampled_widths(model, per_turn * (WARM_UP + TURNS))
@@ -153,17 +154,6 @@ def _product_seconds(matrix: torch.Tensor) -> float:
     return time.perf_counter() - started
 
 
-class _NoJournal:
-    """A checkpoint is written once in a whole epoch, and would loom too large in a short one."""
-
-    def load_checkpoint(self, name: str) -> None:
-        return None
-
-    def save_checkpoint(self, *_: Any) -> None: ...
-
-    def log_epoch(self, *_: Any) -> None: ...
-
-
 def _our_epochs(model: str, data: Path, widths: list[dict[str, int]]) -> Iterator[float]:
     tune_process()
     with scratch_job(
@@ -172,7 +162,7 @@ def _our_epochs(model: str, data: Path, widths: list[dict[str, int]]) -> Iterato
         {"space.offset": 0, "supernet.epochs": 1, "supernet.batch_size": BATCH_SIZES[model]},
     ) as job:
         trainer, net = (
-            replace(job.trainer, journal=_NoJournal()),
+            replace(job.trainer, journal=NoJournal()),
             job.trainer.hardware.place(job.setup.net),
         )
         replayed = ({group.name: each[group.name] for group in net.groups} for each in widths)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import cafenet
-from cafenet.zoo.cifar import MODELS
+from cafenet.zoo.names import FAMILIES
 from experiments.channel_bench import BenchNet, widths_of
 from experiments.cut_check import difference
 from experiments.supported_models import examine
@@ -26,7 +26,10 @@ def test_base_counts_are_the_published_ones(name, side, classes, flops, params):
     assert (net.flops(net.uniform(1.0)), net.params(net.uniform(1.0))) == (flops, params)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name",
+    [*list(FAMILIES)[:6], "efficientnet_cifar", "nasnet@n=1,p=192"],
+)
 @torch.no_grad()
 def test_random_widths_extract_exactly_and_cost_what_fvcore_counts(name):
     images = torch.randn(4, 3, 16, 16)

@@ -8,7 +8,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import cafenet
-from cafenet.zoo.weights import load_weights, reset_parameters
+from cafenet.zoo.resetting import reset_parameters
+from cafenet.zoo.weights import load_weights
 from tests.support import TINY, Wired, chain, conv, file_contents, read_json
 
 ONE_STAGE = {"search.stages": 1, "search.generations": 1, "retrain.epochs": 1}

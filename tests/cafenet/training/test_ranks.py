@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
 
@@ -74,3 +75,19 @@ def test_ranks_agree_end_together_resume_and_search_as_one_process(stripes, tmp_
         (alone / name).unlink()
     cafenet.run(TINY, data=stripes, out=alone, quiet=True)
     assert outcome_of(alone) == outcome_of(tmp_path / "shared")
+
+
+def test_ranks_share_the_children_of_a_cell_search(cli, stripes):
+    arguments = (
+        "cells",
+        TINY,
+        "--model=nasnet@n=1,p=48",
+        "--data",
+        stripes,
+        "--set=search.population=3",
+        "--set=search.generations=1",
+    )
+    shared = torchrun("-m", "cafenet", *arguments, "--out", "shared")
+    assert shared.returncode == 0, shared.stderr
+    assert cli(*arguments, "--out", "alone").status == 0
+    assert outcome_of(Path("shared")) == outcome_of(Path("alone"))

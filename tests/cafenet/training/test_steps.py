@@ -28,7 +28,7 @@ def test_only_the_pattern_of_least_loss_gets_gradients():
         images, labels, net = batch_and_net(seed)
         losses = [F.cross_entropy(net.extract(WIDTHS, each)(images), labels) for each in range(3)]
         winner = int(torch.stack(losses).argmin())
-        step = MinMinStep(net, F.cross_entropy, lambda rng: WIDTHS, Ranks(torch.device("cpu")))
+        step = MinMinStep(net, F.cross_entropy, lambda rng: WIDTHS, Ranks())
         loss = step(images, labels, np.random.default_rng(0))
         loss.backward()
         torch.testing.assert_close(loss, losses[winner])
@@ -54,7 +54,7 @@ def test_the_masked_step_equals_the_sliced_one(build, offset):
     for seed in range(3):
         outcomes = []
         for kind in (MinMinStep, MaskedStep):
-            step = kind(net, F.cross_entropy, net.sample, Ranks(torch.device("cpu")))
+            step = kind(net, F.cross_entropy, net.sample, Ranks())
             loss = step(images.double(), labels, np.random.default_rng(seed))
             outcomes.append((loss, torch.autograd.grad(loss, list(net.parameters()))))
         torch.testing.assert_close(*outcomes)
@@ -72,7 +72,7 @@ def test_the_fastest_step_is_chosen_by_the_clock(monkeypatch):
 
         return step
 
-    step = FastestStep([lasting(3), lasting(1), lasting(2)], layer, Ranks(torch.device("cpu")))
+    step = FastestStep([lasting(3), lasting(1), lasting(2)], layer, Ranks())
     assert step(torch.ones(1), None, None) == 1
     assert layer.weight.grad is None
 

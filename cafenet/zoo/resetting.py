@@ -1,0 +1,20 @@
+"""Fresh weights for a model of any class."""
+
+import torch
+from torch import nn
+
+
+def reset_parameters(model: nn.Module) -> list[str]:
+    """Draw new weights. Returns the parameters that no `reset_parameters` method reaches."""
+    versions = {name: parameter._version for name, parameter in model.named_parameters()}
+    before = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+    # Children first, so that a parent's own initialisation has the last word.
+    for module in reversed(list(model.modules())):
+        reset = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
+        if callable(reset):
+            reset()
+    return [
+        name
+        for name, parameter in model.named_parameters()
+        if parameter._version == versions[name] and torch.equal(parameter, before[name])
+    ]
