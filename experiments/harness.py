@@ -17,6 +17,7 @@ from cafenet.recipes.schema import Recipe
 from cafenet.runs.manifest import versions
 from cafenet.training.hardware import Hardware
 
+DOCS = Path(__file__).parent.parent / "docs"
 RESULTS = Path(__file__).parent / "results"
 
 
@@ -59,6 +60,12 @@ def save_result(name: str, content: dict[str, Any]) -> None:
     before = json.loads(path.read_text()) if path.exists() else {}
     write_json(path, before | content | {"machine": machine(), "versions": versions()})
     print(json.dumps(content, indent=1))
+
+
+def generated_page(page: Path, module: str, content: str) -> str:
+    """The page's own introduction, and `content` in place of all that follows it."""
+    mark = f"<!-- Below this line, `python -m {module}` writes the page. -->"
+    return f"{page.read_text().partition(mark)[0]}{mark}\n\n{content}\n"
 
 
 def machine() -> str:

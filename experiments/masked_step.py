@@ -4,6 +4,7 @@ On CUDA the masked step is a captured graph, and on other devices it runs eagerl
 """
 
 import argparse
+import gc
 import sys
 import time
 from typing import Any
@@ -33,17 +34,19 @@ def both_steps(net: cafenet.Supernet) -> dict[str, Step]:
 def gradient_error(net: cafenet.Supernet, images: torch.Tensor, labels: torch.Tensor) -> float:
     """In float64, where rounding cannot change the winning pattern. Later seeds replay graphs."""
     steps, errors = both_steps(net.double()), []
+
+    def gradient(step: Step, seed: int) -> torch.Tensor:
+        # The loss dies here: a graph that is still alive would break the next capture.
+        loss = step(images.double(), labels, np.random.default_rng(seed))
+        return torch.cat(
+            [each.flatten() for each in torch.autograd.grad(loss, list(net.parameters()))]
+        )
+
     for seed in range(4):
-        losses = (
-            step(images.double(), labels, np.random.default_rng(seed)) for step in steps.values()
-        )
-        sliced, masked = (
-            torch.cat(
-                [each.flatten() for each in torch.autograd.grad(loss, list(net.parameters()))]
-            )
-            for loss in losses
-        )
+        sliced, masked = (gradient(step, seed) for step in steps.values())
         errors.append(((sliced - masked).norm() / sliced.norm()).item())
+    steps.clear()
+    gc.collect()
     return max(errors)
 
 
@@ -68,6 +71,7 @@ def timings(
                 loss.backward()
                 optimizer.step(0.01)
             loss.item()
+            del loss
             seconds[name] += [(time.perf_counter() - started) / count] if turn else []
     return {name: spread(each) for name, each in seconds.items()} | {
         "sliced over masked": ratio(*seconds.values())

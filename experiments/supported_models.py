@@ -3,7 +3,6 @@
 import argparse
 import json
 import sys
-import time
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 
 import cafenet
 from experiments.cut_check import counted_flops, cut_error, difference, randomise
+from experiments.harness import DOCS, generated_page
 from flops.budget import format_count
 
 TORCHVISION = """
@@ -30,8 +30,7 @@ selecsls42b seresnet18 skresnet18 starnet_s1 tf_efficientnet_b0 vit_tiny_patch16
 MODELS = [f"torchvision:{name}" for name in TORCHVISION.split()] + [
     f"timm:{name}" for name in TIMM.split()
 ]
-PAGE = Path(__file__).parent.parent / "docs" / "models.md"
-MARK = "<!-- Below this line, `python -m experiments.supported_models` writes the page. -->"
+PAGE = DOCS / "models.md"
 TOLERANCE = 1e-6
 
 
@@ -39,9 +38,7 @@ TOLERANCE = 1e-6
 def examine(name: str) -> dict[str, Any]:
     model = cafenet.create_model(name, num_classes=1000).eval()
     example = torch.randn(1, 3, *[299 if name.endswith("inception_v3") else 224] * 2)
-    started = time.perf_counter()
     net = cafenet.Supernet(model, example)
-    seconds = time.perf_counter() - started
     whole, widths = net.uniform(1.0), net.sample(seed=0)
     small = net.extract(widths, pattern=1)
     checks = {
@@ -60,7 +57,6 @@ def examine(name: str) -> dict[str, Any]:
         "frozen": len(net.frozen),
         "flops": net.flops(whole),
         "half": net.flops(net.uniform(0.5)) / net.flops(whole),
-        "seconds": seconds,
         "failed": [check for check, passed in checks.items() if not passed],
     }
 
@@ -94,7 +90,7 @@ def main() -> None:
             print(name, results[name], flush=True)
             if cache:
                 cache.write_text(json.dumps(results))
-    PAGE.write_text(f"{PAGE.read_text().partition(MARK)[0]}{MARK}\n\n{table(results)}\n")
+    PAGE.write_text(generated_page(PAGE, "experiments.supported_models", table(results)))
     sys.exit(any(results[name]["failed"] for name in MODELS))
 
 

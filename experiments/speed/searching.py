@@ -70,6 +70,7 @@ def winner(data: Path) -> dict[str, Any]:
     )
     settings = {
         "budget": "30%",
+        "images.size": 16,
         "search.stages": 1,
         "supernet.epochs": 10,
         "supernet.optimizer": "muon",
@@ -94,7 +95,11 @@ def _search(job: Job, net: Supernet, settings: SearchSettings, name: str) -> Fou
     search = Search(
         job, job.trainer.hardware.place(net), net.groups, job.setup.goal, settings, PurePath(name)
     )
-    return search.winner(name, [job.setup.net.uniform(1.0)])
+    won = search.winner(name, [job.setup.net.uniform(1.0)])
+    scored = job.writer.read(lambda folder: folder.lines(f"{name}/candidates.jsonl"))
+    if len({str(line["widths"]) for line in scored}) != CANDIDATES:
+        raise RuntimeError(f"The space has fewer than {CANDIDATES} candidates.")
+    return won
 
 
 def _held_out(job: Job, net: Supernet, widths: Widths, pattern: int) -> dict[str, Any]:

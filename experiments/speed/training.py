@@ -1,10 +1,11 @@
 """What a step and an epoch of the supernet cost."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from itertools import count, islice
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -113,36 +114,46 @@ def _plain_steps(model: str, data: Path) -> Iterator[float]:
 def _supernet_steps(model: str, data: Path, offset: int) -> Iterator[float]:
     tune_process()
     with scratch_job(model, data, {"space.offset": offset}) as job:
-        net, settings = job.trainer.hardware.place(job.setup.net), job.setup.recipe.supernet
-        step = MinMinStep(net, F.cross_entropy, net.sample, job.trainer.ranks)
-        optimizer = Optimizer(net, settings, settings.decay_unused)
+        timed_step = _supernet_timer(job)
         for seeds in _seeds(model):
-            yield float(np.mean([_timed_step(job, net, step, optimizer, seed) for seed in seeds]))
+            yield float(np.mean([timed_step(seed) for seed in seeds]))
+
+
+def _supernet_timer(job: Job) -> Callable[[int], float]:
+    net, settings = job.trainer.hardware.place(job.setup.net), job.setup.recipe.supernet
+    step = MinMinStep(net, F.cross_entropy, net.sample, job.trainer.ranks)
+    return partial(_timed_step, job, net, step, Optimizer(net, settings, settings.decay_unused))
 
 
 def _profiled_steps(model: str, data: Path) -> Iterator[dict[str, Any]]:
-    turns = _supernet_steps(model, data, offset=0)
-    seconds = list(islice(turns, WARM_UP + 1))[-1]
-    # Recording disturbs the heap at first, so the second recording counts.
-    for _ in range(2):
-        with torch.profiler.profile() as profiler:
-            next(turns)
-    times = {event.key: event.self_cpu_time_total for event in profiler.key_averages()}
-    dearest = sorted(times, key=times.__getitem__, reverse=True)[:6]
-    with scratch_job(model, data, {}) as job, job.trainer.hardware.autocast():
-        net, timed_seeds = job.setup.net, next(islice(_seeds(model), WARM_UP, None))
+    tune_process()
+    with scratch_job(model, data, {"space.offset": 0}) as job:
+        net, timed_step = job.setup.net, _supernet_timer(job)
+        warm_up = range(WARM_UP * STEPS_PER_TURN[model])
+        timed = range(len(warm_up), 2 * len(warm_up))
+        for seed in warm_up:
+            timed_step(seed)
+        # The first step at some widths also compiles their kernels; the second finds them cached.
+        first, second = np.mean([(timed_step(seed), timed_step(seed)) for seed in timed], axis=0)
+        # Recording disturbs the heap at first, so the second recording counts.
+        for _ in range(2):
+            with torch.profiler.profile() as profiler:
+                for seed in timed[-3:]:
+                    timed_step(seed)
         # The backward pass costs twice the forward pass.
-        flops = (
-            3 * BATCH_SIZES[model] * np.mean([net.flops(net.sample(seed)) for seed in timed_seeds])
-        )
+        flops = 3 * BATCH_SIZES[model] * np.mean([net.flops(net.sample(seed)) for seed in timed])
         matrix = torch.randn(2048, 2048, device=job.trainer.hardware.device)
-        product_seconds = min(_product_seconds(matrix) for _ in range(10))
+        with job.trainer.hardware.autocast():
+            product_seconds = min(_product_seconds(matrix) for _ in range(10))
+    times = {event.key: event.self_cpu_time_total for event in profiler.key_averages()}
+    dearest = sorted(times, key=times.__getitem__, reverse=True)[:12]
     yield {
+        "new widths over repeated ones": round(first / second, 2),
         "G multiply-adds a second": {
-            "step": round(flops / seconds / 1e9, 1),
+            "step": round(flops / first / 1e9, 1),
             "matrix product": round(len(matrix) ** 3 / product_seconds / 1e9, 1),
         },
-        "share of the time": {
+        "share of a repeated step": {
             name: round(times[name] / sum(times.values()), 3) for name in dearest
         },
     }
@@ -179,7 +190,7 @@ def _peer_epochs(
     model: str, data: Path, widths: list[dict[str, int]], tuned: bool
 ) -> Iterator[float]:
     """`tuned` gives the peer our precision, layout, allocator settings, batches and fused SGD."""
-    with scratch_job(model, data, {}) as job:
+    with scratch_job(model, data, {}) as job, ExitStack() as stack:
         hardware, images = job.trainer.hardware, STEPS_PER_TURN[model] * BATCH_SIZES[model]
         if tuned:
             tune_process()
@@ -193,6 +204,8 @@ def _peer_epochs(
             peer.usual_loader(data, images, True, BATCH_SIZES[model]),
             job.setup.data.train.take(torch.arange(images)),
         )
+        if tuned:
+            stack.enter_context(hardware.training(supernet))
         peer.reseed(0)
         for turn in count():
             started = time.perf_counter()

@@ -1,0 +1,65 @@
+"""Write the tables of docs/recipes.md from the schema and the bundled recipes."""
+
+import json
+from collections.abc import Iterator
+from typing import Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from cafenet.recipes.reading import BUNDLED, read_recipe
+from cafenet.recipes.schema import SECTIONS, Recipe, TrainingSettings
+from experiments.harness import DOCS, generated_page
+
+PAGE = DOCS / "recipes.md"
+_BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
+
+
+def reference() -> str:
+    return generated_page(PAGE, "experiments.recipe_reference", "\n".join(_lines()))
+
+
+def _lines() -> Iterator[str]:
+    yield from ("## Bundled recipes", "", "| name | model | budget |", "| --- | --- | --- |")
+    for name in BUNDLED:
+        recipe = read_recipe(name)
+        yield f"| `{name}` | `{recipe['model']}` | {recipe.get('budget', '')} |"
+    shared = {
+        name: field for name, field in TrainingSettings.model_fields.items() if name != "epochs"
+    }
+    yield from _table(
+        "Top level",
+        {name: field for name, field in Recipe.model_fields.items() if name not in SECTIONS},
+    )
+    for section, schema in SECTIONS.items():
+        left_out = shared if issubclass(schema, TrainingSettings) else {}
+        yield from _table(
+            f"`[{section}]`",
+            {name: field for name, field in schema.model_fields.items() if name not in left_out},
+        )
+    yield from _table("Also in `[supernet]`, `[retrain]` and `[trial]`", shared)
+
+
+def _table(title: str, fields: dict[str, FieldInfo]) -> Iterator[str]:
+    yield from (
+        "",
+        f"## {title}",
+        "",
+        "| key | default | values | meaning |",
+        "| --- | --- | --- | --- |",
+    )
+    for name, field in fields.items():
+        default = "" if field.default is None else f"`{json.dumps(field.default)}`"
+        values = [
+            f"{word} {getattr(rule, bound):,}"
+            for rule in field.metadata
+            for bound, word in _BOUNDS.items()
+            if hasattr(rule, bound)
+        ]
+        if get_origin(field.annotation) is Literal:
+            values = [", ".join(get_args(field.annotation))]
+        meaning = " ".join((field.description or "").split())
+        yield f"| `{name}` | {default} | {', '.join(values)} | {meaning} |"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(reference())
