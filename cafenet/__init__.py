@@ -11,7 +11,7 @@ from cafenet.errors import InputError, TrainingDiverged
 from cafenet.internals import require_internals
 
 if TYPE_CHECKING:
-    from cafenet.api import load, run
+    from cafenet.api import load, retrain, run, search
     from cafenet.zoo import create_model
     from supernet.network import Supernet
     from supernet.rules.table import register_rule
@@ -23,7 +23,9 @@ __all__ = [
     "create_model",
     "load",
     "register_rule",
+    "retrain",
     "run",
+    "search",
 ]
 
 _HOMES = {
@@ -31,7 +33,9 @@ _HOMES = {
     "create_model": "cafenet.zoo",
     "load": "cafenet.api",
     "register_rule": "supernet.rules.table",
+    "retrain": "cafenet.api",
     "run": "cafenet.api",
+    "search": "cafenet.api",
 }
 
 

@@ -1,4 +1,4 @@
-"""`run` and `load`: the pipeline and its product, from Python."""
+"""The pipeline and its product, from Python. The command line calls the same functions."""
 
 import os
 from collections.abc import Mapping
@@ -8,11 +8,13 @@ from typing import Any
 from torch import nn
 
 from cafenet.data.loading import DataSource
-from cafenet.pipeline.job import open_job
-from cafenet.pipeline.results import retrain_subject
+from cafenet.errors import InputError
+from cafenet.pipeline.further_searches import OWN_KEYS, search_further
+from cafenet.pipeline.job import continuing, open_job
+from cafenet.pipeline.results import draw_report, retrain_subject
 from cafenet.pipeline.setup import Request
 from cafenet.pipeline.stages import search_widths
-from cafenet.pipeline.subjects import searched_subjects
+from cafenet.pipeline.subjects import chosen_subjects, searched_subjects
 from cafenet.recipes.reading import flatten, layered_settings
 from cafenet.runs.folder import RunFolder, default_out
 from cafenet.runs.network_files import load_network
@@ -71,9 +73,73 @@ def run(
 
 def run_request(request: Request, folder: RunFolder, quiet: bool = False) -> dict[str, Any]:
     with open_job(request, folder, quiet) as job:
+        first = (job.writer.read(RunFolder.result) or {}).get("name", "winner")
+        if first != "winner":
+            raise InputError(
+                f"The first result of {folder.path} is {first}, and not this budget's winner. "
+                "`cafenet search` and `cafenet retrain` add that as the network `winner`."
+            )
         if len(job.writer.read(RunFolder.stages)) < job.setup.recipe.search.stages:
             search_widths(job)
         return retrain_subject(job, searched_subjects(job)[0])
+
+
+def search(
+    run: PathLike,
+    *,
+    budget: str | float | None = None,
+    front: bool = False,
+    settings: Mapping[str, Any] | None = None,
+    model: ModelSource | None = None,
+    data: DataSource | None = None,
+    loss: Measure | None = None,
+    metric: Measure | None = None,
+    quiet: bool = False,
+) -> dict[str, dict[str, Any]]:
+    """Search a run's stages; or its first supernet again, for another `budget` or the `front`.
+
+    Returns the networks found, by name: their widths, costs and score. `model`, `data`, `loss`
+    and `metric` are needed again where the run was given objects of your own.
+    """
+    folder, given = (
+        RunFolder(run),
+        flatten(settings or {}) | ({} if budget is None else {"budget": budget}),
+    )
+    is_further = front or "budget" in given
+    own = {key: given.pop(key) for key in list(given) if is_further and key.startswith(OWN_KEYS)}
+    with open_job(
+        continuing(folder, Request(given, model, data, Objective(loss, metric))), folder, quiet
+    ) as job:
+        if not is_further:
+            return {"winner": search_widths(job).winners[-1]}
+        networks = search_further(job, own, front)
+        draw_report(job.writer)
+        return networks
+
+
+def retrain(
+    run: PathLike,
+    *,
+    network: str | None = None,
+    widths: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    model: ModelSource | None = None,
+    data: DataSource | None = None,
+    loss: Measure | None = None,
+    metric: Measure | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Retrain one `network` of a search, or a `widths` file; by default, each budget's winner.
+
+    Returns the contents of `result.json`. The other arguments are as for `search`.
+    """
+    folder, request = (
+        RunFolder(run),
+        Request(flatten(settings or {}), model, data, Objective(loss, metric)),
+    )
+    with open_job(continuing(folder, request), folder, quiet) as job:
+        subjects = chosen_subjects(job, network, None if widths is None else Path(widths))
+        return [retrain_subject(job, subject) for subject in subjects][-1]
 
 
 def load(

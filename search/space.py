@@ -60,14 +60,18 @@ class Space:
         )
 
     @cached_property
-    def least_load(self) -> float:
-        """The band, or the most that repair can reach on a grid too coarse for it."""
-        rng, best = np.random.default_rng(0), 0.0
+    def fullest(self) -> Genes:
+        """A point in the band, or the best that repair finds on a grid too coarse for it."""
+        rng, best = np.random.default_rng(0), np.zeros_like(self.top)
         for _ in range(_BAND_ATTEMPTS):
-            best = max(best, self.load(self.sample(rng)))
-            if best >= self._band:
-                return self._band
-        return best * self._band
+            if self.load(best) < self._band:
+                best = max(best, self.sample(rng), key=self.load)
+        return best
+
+    @cached_property
+    def least_load(self) -> float:
+        reached = self.load(self.fullest)
+        return self._band if reached >= self._band else reached * self._band
 
     def admits(self, genes: Genes) -> bool:
         return self.least_load <= self.load(genes) <= 1

@@ -62,6 +62,10 @@ class Novelty:
                 if is_new:
                     self._seen.add(candidate)
                     batch.append(genes)
+        if not self._seen:
+            # Admissible points can be so rare that all draws miss them.
+            self._seen.add(self._space.candidate(self._space.fullest))
+            return [self._space.fullest]
         return batch
 
 

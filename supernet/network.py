@@ -131,7 +131,7 @@ class Supernet(nn.Module):
         for group, order in zip(self.groups, self._layout.orders, strict=True):
             own, added = np.split(order, [group.width // group.unit])
             orders.append(np.r_[own[np.argsort(-importance[own], kind="stable")], added])
-        self._reorder(orders)
+        self._layout = replace(self._layout, orders=tuple(orders))
 
     def extract(self, widths: Widths, pattern: int = 0) -> nn.Module:
         """An independent model of the user's class, with the current running statistics."""
@@ -147,6 +147,17 @@ class Supernet(nn.Module):
             group.name: sharing_degree(*atoms)
             for group, atoms in zip(self.groups, both, strict=True)
         }
+
+    def get_extra_state(self) -> torch.Tensor:
+        """The order of the channels, without which the weights of a state dict mean little."""
+        return torch.tensor([atom for order in self._layout.orders for atom in order.tolist()])
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        orders, own = state.cpu().numpy(), self.get_extra_state().numpy()
+        if not np.array_equal(np.sort(orders), np.sort(own)):
+            raise RuntimeError("The state dict is from a supernet with other width groups.")
+        ends = np.cumsum([len(order) for order in self._layout.orders])
+        self._layout = replace(self._layout, orders=tuple(np.split(orders, ends)[:-1]))
 
     def extra_repr(self) -> str:
         return f"groups={len(self.groups)}, frozen={len(self.frozen)}, offset={self.offset}"
@@ -181,9 +192,6 @@ class Supernet(nn.Module):
         positions = self._layout.positions(self._atoms(widths, pattern))
         with self._slicer.sliced(positions, keep_statistics):
             yield self.model
-
-    def _reorder(self, orders: Sequence[Ids]) -> None:
-        self._layout = replace(self._layout, orders=tuple(orders))
 
     def _masker(self) -> Masker:
         return Masker(self._layout, self.model)
@@ -264,6 +272,8 @@ def _check_options(
 ) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be an nn.Module, not {type(model).__name__}.")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ValueError("The model has lazy layers without a size. Run it once on an example.")
     if not (isinstance(offset, int) and 0 <= offset <= MAX_OFFSET):
         raise ValueError(f"offset must be a whole number from 0 to {MAX_OFFSET}, not {offset!r}.")
     if not (isinstance(align, int) and align >= 1):

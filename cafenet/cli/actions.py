@@ -6,25 +6,22 @@ from typing import Any
 
 import torch
 
-from cafenet.api import run_request
+from cafenet import api
 from cafenet.cli import tables
 from cafenet.errors import InputError, as_input_error
 from cafenet.export import evaluation
 from cafenet.export.formats import FORMATS, check_format_name, export_network, open_export
 from cafenet.files import write_json
 from cafenet.latency.profile import measure_profile
-from cafenet.pipeline.further_searches import OWN_KEYS, search_further
 from cafenet.pipeline.inspection import inspected_supernet
 from cafenet.pipeline.job import continuing, open_job
-from cafenet.pipeline.results import draw_report, retrain_subject
 from cafenet.pipeline.setup import Request, require_groups
-from cafenet.pipeline.stages import first_supernet, search_widths
-from cafenet.pipeline.subjects import chosen_subjects
+from cafenet.pipeline.stages import first_supernet
 from cafenet.progress import Progress
 from cafenet.recipes.reading import Flat, layered_settings, parse_assignment
 from cafenet.recipes.schema import Recipe
 from cafenet.report.page import write_report
-from cafenet.runs.folder import REPORT, WIDTHS, RunFolder, default_out
+from cafenet.runs.folder import REPORT, RunFolder, default_out
 from cafenet.runs.network_files import load_network
 from cafenet.training.hardware import Hardware
 from cafenet.training.ranks import is_leader
@@ -44,7 +41,7 @@ def latency_overrides(**options: Any) -> Flat:
 
 def run(recipe: str | None, given: Flat, out: Path | None) -> None:
     request, folder = _new_run(recipe, given, out)
-    run_request(request, folder)
+    api.run_request(request, folder)
     _show_result(folder)
 
 
@@ -56,29 +53,15 @@ def train(recipe: str | None, given: Flat, out: Path | None) -> None:
 
 
 def search(path: Path, given: Flat, front: bool) -> None:
-    folder = RunFolder(path)
-    if not (front or "budget" in given):
-        with open_job(continuing(folder, Request(given)), folder) as job:
-            search_widths(job)
-            job.trainer.progress.say(
-                f"The widths are in {path / WIDTHS}. Next: cafenet retrain {path}"
-            )
-        return
-    own = {key: given.pop(key) for key in list(given) if key.startswith(OWN_KEYS)}
-    with open_job(continuing(folder, Request(given)), folder) as job:
-        networks = search_further(job, own, front)
-        draw_report(job.writer)
+    networks = api.search(path, front=front, settings=given)
     if is_leader():
         tables.show_found(networks)
         print(f"Next: cafenet retrain {path} --network {'NAME' if front else next(iter(networks))}")
 
 
 def retrain(path: Path, network: str | None, widths: Path | None, given: Flat) -> None:
-    folder = RunFolder(path)
-    with open_job(continuing(folder, Request(given)), folder) as job:
-        for subject in chosen_subjects(job, network, widths):
-            retrain_subject(job, subject)
-    _show_result(folder)
+    api.retrain(path, network=network, widths=widths, settings=given)
+    _show_result(RunFolder(path))
 
 
 def inspect(recipe: str | None, given: Flat) -> None:
@@ -128,6 +111,7 @@ def export(path: Path, kind: str | None, out: Path | None, model: str | None, ne
 
 def report(paths: list[Path], out: Path | None) -> None:
     out = out or (paths[0] / REPORT if len(paths) == 1 else Path("comparison.html"))
+    out = out / REPORT if out.is_dir() else out
     with as_input_error(f"Cannot write {out}", OSError):
         write_report([RunFolder(path) for path in paths], out)
     print(f"Wrote {out}")

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from filelock import FileLock
 from torchvision import datasets
 
 from cafenet.data.sources import Source, array_source
@@ -51,7 +52,10 @@ def download_cifar(name: str) -> Path:
     # torchvision's download has no timeout of its own, and would hang behind a firewall.
     socket.setdefaulttimeout(_TIMEOUT_SECONDS)
     try:
-        dataset(root, train=False, download=True)
+        root.mkdir(parents=True, exist_ok=True)
+        # The ranks of one machine all come here at once.
+        with FileLock(root / ".lock"):
+            dataset(root, train=False, download=True)
     except Exception as error:
         raise InputError(
             f"Cannot download {name} ({error}). Get {dataset.url} some other way, unpack it, "

@@ -1,6 +1,7 @@
 """Image folders as people really have them: one sub-folder a class, among stray files."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -41,13 +42,15 @@ class PictureFiles:
 
 def read_folder(root: Path, progress: Progress) -> tuple[Source, Source | None, list[str]]:
     """The training part, the test part if there is one, and the classes."""
-    parts = {folder.name.lower(): folder for folder in _entries(root) if folder.is_dir()}
-    train_root = next((parts[name] for name in _TRAIN_NAMES if name in parts), None)
-    test_root = next((parts[name] for name in _TEST_NAMES if name in parts), None)
+    train_root, test_root = _split_folder(root, _TRAIN_NAMES), _split_folder(root, _TEST_NAMES)
     train_files = _files_by_class(train_root or root, progress)
     classes = list(train_files)
     train = _source(train_files, classes, progress)
     if not (train_root and test_root):
+        if train_root:
+            progress.say(
+                f"{root} has no test folder with classes, so training images are set aside."
+            )
         return train, None, classes
     test_files = _files_by_class(test_root, progress)
     if strangers := [name for name in test_files if name not in train_files]:
@@ -56,6 +59,19 @@ def read_folder(root: Path, progress: Progress) -> tuple[Source, Source | None, 
             f"{train_root} has no images. Add some there, or remove the class."
         )
     return train, _source(test_files, classes, progress), classes
+
+
+def _split_folder(root: Path, words: Sequence[str]) -> Path | None:
+    """Such as `train` or `seg_train`. Without sub-folders it is a class, or has no labels."""
+    for word in words:
+        named = [each for each in _folders(root) if word in re.split(r"[\W_]", each.name.lower())]
+        if splits := list(filter(_folders, named)):
+            return min(splits, key=lambda folder: len(folder.name))
+    return None
+
+
+def _folders(parent: Path) -> list[Path]:
+    return list(filter(Path.is_dir, _entries(parent)))
 
 
 def _name(path: Path) -> str:
@@ -75,7 +91,13 @@ def _files_below(folder: Path) -> Iterator[Path]:
 
 def _files_by_class(root: Path, progress: Progress) -> dict[str, list[Path]]:
     classes: dict[str, list[Path]] = {}
-    for folder in filter(Path.is_dir, _entries(root)):
+    inner = [tuple(map(_name, _folders(folder))) for folder in _folders(root)]
+    if len(inner) > 1 == len(set(inner)) < len(inner[0]):
+        raise InputError(
+            f"All folders in {root} hold {', '.join(inner[0][:3])}, so either level may be the "
+            "classes. Arrange them as train/CLASS and test/CLASS, with the images right inside."
+        )
+    for folder in _folders(root):
         files = list(_files_below(folder))
         if unreadable := [path for path in files if path.suffix.lower() in _UNREADABLE]:
             raise InputError(f"Cannot read the format of {unreadable[0]}. Convert it to JPEG.")

@@ -150,3 +150,7 @@ class Data:
     fingerprint: str
     """Of the contents, so that a run recognises its data at another path."""
     split_by_us: bool = False
+
+    @property
+    def has_pixels(self) -> bool:
+        return self.train.sample(1)[0].dtype == torch.uint8

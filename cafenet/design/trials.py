@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
-import torch
 from torch import nn
 
 from cafenet.data.batches import Batcher
@@ -85,6 +84,7 @@ class Trials:
             trainer.train(name, model, step, train.to(hardware.device), recipe.trial, seed)
         except TrainingDiverged:
             return 0.0
+        trainer.settle_statistics(model, train, recipe.trial)
         return round(
             mean_over(model.eval(), batcher.plain(test, recipe.search.batch_size), accuracy), 4
         )
@@ -132,7 +132,7 @@ def open_trials(
     with open_run(asked, folder) as (hardware, ranks, writer):
         trials = Trials(request, hardware, ranks, writer, progress)
         recipe, data = trials.recipe, trials.data
-        if data.train.sample(1)[0].dtype != torch.uint8:
+        if not data.has_pixels:
             raise InputError(f"`cafenet {command}` needs pictures, and the data holds floats.")
         manifest = {
             "format": FORMAT,

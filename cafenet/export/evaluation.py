@@ -30,7 +30,13 @@ def evaluate(
         raise InputError(
             f"The network takes inputs of shape {shape}, and the data has {data.shape}."
         )
+    if data.has_pixels and not stored["has_pixels"]:
+        raise InputError("The network was trained on float tensors, whose preprocessing is yours.")
     is_foreign = data.split_by_us and data.fingerprint != stored["fingerprint"]
+    if is_foreign:
+        Progress().say(
+            "This is not the run's data, so all of it is scored, seen in training or not."
+        )
     parts = [data.train, data.test] if is_foreign else [data.test]
     batcher = Batcher(card["input"]["mean"], card["input"]["std"], device)
     relabel = _class_indices(data, card["classes"]).to(device)

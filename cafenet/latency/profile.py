@@ -14,11 +14,12 @@ from pydantic import BaseModel, NonNegativeFloat, PositiveFloat, PositiveInt, Va
 from cafenet.data.sources import digest
 from cafenet.errors import InputError, as_input_error
 from cafenet.files import read_text
-from cafenet.latency.timing import describe_target, prepare, time_in_turn
+from cafenet.latency.timing import describe_target, prepare, resolve_target, time_in_turn
 from cafenet.progress import Progress
-from cafenet.recipes.schema import LatencySettings, Target
+from cafenet.recipes.schema import LatencySettings, Recipe, Target
 from cafenet.runs import FORMAT
 from cafenet.runs.folder import check_format
+from flops.budget import parse_budget
 from flops.latency import LatencyModel, fit_latency
 from supernet.network import Supernet, Widths
 
@@ -63,10 +64,32 @@ class Stopwatch:
         return own_ms / base_ms
 
 
+def find_profile(
+    stored: Path, recipe: Recipe, net: Supernet, example: torch.Tensor, progress: Progress
+) -> Profile | None:
+    """For a latency budget: the copy that a search has `stored`, the user's file, or a new one."""
+    settings = recipe.latency
+    if "latency" not in parse_budget(recipe.budget):
+        return None
+    kept = read_profile(stored, net, example) if stored.exists() else None
+    if not settings.profile or (kept and not Path(settings.profile).exists()):
+        return kept or measure_profile(net, example, settings, progress)
+    given = read_profile(Path(settings.profile), net, example)
+    if kept and kept != given:
+        raise InputError(f"{settings.profile} is not the profile that was begun with, {stored}.")
+    for name, field in Target.model_fields.items():
+        if (asked := getattr(settings, name)) not in (field.default, getattr(given.target, name)):
+            raise InputError(
+                f"latency.{name} is {asked}, but {settings.profile} is for "
+                f"{describe_target(given.target)}."
+            )
+    return given
+
+
 def measure_profile(
     net: Supernet, example: torch.Tensor, settings: LatencySettings, progress: Progress
 ) -> Profile:
-    target, rng = settings.target(), np.random.default_rng(0)
+    target, rng = resolve_target(settings), np.random.default_rng(0)
     samples = [_spread_widths(net, rng) for _ in range(settings.samples)]
     stopwatch, shares = Stopwatch(net, example, target), []
     with progress.task(f"Timing in {describe_target(target)}", len(samples)) as advance:

@@ -22,6 +22,13 @@ _PASSES_PER_TURN = 3
 Pass = Callable[[], object]
 
 
+def resolve_target(settings: Target) -> Target:
+    """With PyTorch's real number of threads, which torchrun lowers to one."""
+    usual = torch.get_num_threads() if settings.runtime == "pytorch" else None
+    chosen = {name: getattr(settings, name) for name in Target.model_fields}
+    return Target.model_validate(chosen | {"threads": settings.threads or usual})
+
+
 def describe_target(target: Target) -> str:
     runtime = "ONNX Runtime" if target.runtime == "onnxruntime" else "PyTorch"
     threads = (

@@ -3,14 +3,15 @@
 import csv
 import io
 import re
+from pathlib import Path
 from typing import Any
 
 from cafenet.data.sources import digest
-from cafenet.latency.profile import Profile
+from cafenet.latency.profile import find_profile, read_profile
 from cafenet.pipeline.goal import Goal, resolve_goal
 from cafenet.pipeline.job import Job
 from cafenet.pipeline.searching import Found, Search
-from cafenet.pipeline.setup import find_profile
+from cafenet.pipeline.setup import Request, named_settings
 from cafenet.pipeline.stages import first_supernet
 from cafenet.recipes.reading import Flat, flatten, validate
 from cafenet.recipes.schema import Recipe
@@ -24,6 +25,7 @@ OWN_KEYS = ("budget", "search.", "latency.")
 
 def search_further(job: Job, settings: Flat, is_front: bool) -> dict[str, Found]:
     """The networks found, by name. A front reaches up to its budget, or to the widest network."""
+    settings = named_settings(Request(settings))
     recipe = validate(flatten(job.setup.recipe.model_dump()) | settings)
     identity = {
         "front": is_front,
@@ -31,16 +33,15 @@ def search_further(job: Job, settings: Flat, is_front: bool) -> dict[str, Found]
         if "budget" in settings
         else None,
         "search": recipe.search.model_dump(),
-        "latency": recipe.latency.model_dump(),
-        "profile": recipe.latency.profile
-        and digest(job.writer.read(lambda _: _profile(job, recipe))),
+        "latency": recipe.latency.model_dump(exclude={"profile"}),
+        "profile": _given_profile(job, settings),
     }
     searches = job.writer.read(RunFolder.searches)
     name = next((name for name, each in searches.items() if each["identity"] == identity), None)
     name = name or _new_name("front" if is_front else _label(recipe), list(searches))
     networks: dict[str, Found] = searches.get(name, {}).get("networks", {})
     if not networks:
-        goal = _goal(job, recipe, name, is_bounded="budget" in settings)
+        goal = _goal(job, recipe, name, settings)
         record = {"format": FORMAT, "identity": identity, "budget": goal.limits, "networks": {}}
         job.writer.write_json(search_home(name) / SEARCH, record)
         if goal.profile:
@@ -72,10 +73,12 @@ def _search(job: Job, recipe: Recipe, goal: Goal, name: str, is_front: bool) -> 
     }
 
 
-def _goal(job: Job, recipe: Recipe, name: str, is_bounded: bool) -> Goal:
+def _goal(job: Job, recipe: Recipe, name: str, settings: Flat) -> Goal:
     setup, stored = job.setup, job.writer.path / search_home(name) / PROFILE
-    profile = setup.goal.profile if recipe.latency == setup.recipe.latency else None
-    if profile is None or recipe.latency.profile:
+    profile = (
+        setup.goal.profile if not any(key.startswith("latency.") for key in settings) else None
+    )
+    if profile is None:
         profile = job.writer.read(
             lambda _: find_profile(stored, recipe, setup.net, setup.example, job.trainer.progress)
         )
@@ -83,13 +86,17 @@ def _goal(job: Job, recipe: Recipe, name: str, is_bounded: bool) -> Goal:
     widest = goal.reach(setup.net.groups, recipe.space.min_ratio)[1]
     return (
         goal
-        if is_bounded
+        if "budget" in settings
         else goal.within({quantity: widest[quantity] for quantity in goal.limits})
     )
 
 
-def _profile(job: Job, recipe: Recipe) -> Profile | None:
-    return find_profile(None, recipe, job.setup.net, job.setup.example, job.trainer.progress)
+def _given_profile(job: Job, settings: Flat) -> str | None:
+    """By its contents, so that a file which is measured anew makes a new search."""
+    path, setup = settings.get("latency.profile"), job.setup
+    return path and job.writer.read(
+        lambda _: digest(read_profile(Path(path), setup.net, setup.example))
+    )
 
 
 def _label(recipe: Recipe) -> str:

@@ -1,11 +1,11 @@
 """A supernet to look at or to time, which needs no data."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from cafenet.data.loading import load_data
-from cafenet.pipeline.setup import Request, build_supernet, named_settings
+from cafenet.pipeline.setup import Request, build_supernet, named_settings, recipe_and_data
 from cafenet.progress import Progress
 from cafenet.recipes.reading import Flat, validate
 from cafenet.recipes.schema import Recipe
@@ -24,10 +24,12 @@ def inspected_supernet(
     from_hub = is_from_hub(recipe.model)
     if from_hub:
         recipe = validate({"images.channels": 3} | settings)
+    # Reading all of a large set is not worth it where the recipe states the size anyway.
+    names_data = "data" in settings and (recipe.data == "digits" or Path(recipe.data).exists())
     if manifest:
         shape, classes = tuple(manifest["input"]["shape"]), len(manifest["classes"])
-    elif needs_data or settings.get("data") == "digits":
-        data = load_data(recipe.data, recipe, Progress())
+    elif needs_data or (names_data and not recipe.images.size):
+        recipe, data = recipe_and_data(Request(settings), Progress())
         shape, classes = data.shape, len(data.classes)
     else:
         zoo = parse_name(recipe.model)

@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 
 from cafenet.data.batches import Batcher
 from cafenet.data.sets import Part
 from cafenet.errors import InputError
-from cafenet.latency.profile import Profile
+from cafenet.latency.profile import Profile, find_profile
 from cafenet.pipeline.setup import (
     Request,
     Setup,
-    find_profile,
     named_settings,
     search_split,
     set_up,
@@ -64,7 +64,11 @@ def open_job(request: Request, folder: RunFolder, quiet: bool = False) -> Iterat
     asked, progress = validate(named_settings(request)), Progress(quiet or not is_leader())
     with open_run(asked, folder) as (hardware, ranks, writer):
 
-        def profile_of(recipe: Recipe, net: Supernet, example: torch.Tensor) -> Profile | None:
+        def profile_of(
+            manifest: dict[str, Any], recipe: Recipe, net: Supernet, example: torch.Tensor
+        ) -> Profile | None:
+            # Checked again under the lock; now, so that no profile is measured in vain.
+            writer.read(lambda folder: refuse_other_run(folder, manifest))
             stored = folder.path / PROFILE
             return ranks.from_leader(lambda: find_profile(stored, recipe, net, example, progress))
 
@@ -78,6 +82,9 @@ def open_job(request: Request, folder: RunFolder, quiet: bool = False) -> Iterat
 
         writer.lock(recipe.tensorboard)
         writer.read(lambda folder: refuse_other_run(folder, manifest))
+        for module in (setup.model, setup.net) if ranks.size > 1 else ():
+            # A module of the user's may hold other random weights on each rank.
+            module.load_state_dict(ranks.from_leader(module.state_dict))
         hardware = hardware.suited_to(setup.model, setup.example)
         if not writer.read(RunFolder.result):
             writer.write_json(MANIFEST, manifest | {"hardware": str(hardware)})
@@ -97,8 +104,10 @@ def open_job(request: Request, folder: RunFolder, quiet: bool = False) -> Iterat
 
 
 def continuing(folder: RunFolder, request: Request) -> Request:
-    """The stored run's settings, under those of `request`. The device is chosen anew."""
+    """The stored run's settings, under those of `request`. Devices are chosen anew."""
     stored = flatten(folder.width_run()["recipe"])
-    settings = {key: value for key, value in stored.items() if key != "device"} | request.settings
+    settings = {
+        key: value for key, value in stored.items() if not key.endswith("device")
+    } | request.settings
     given = request.settings.get("model") if request.model is None else request.model
     return replace(request, settings=settings, model=model_to_use(stored["model"], given))

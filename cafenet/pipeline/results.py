@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from cafenet.latency.timing import describe_target, prepare, time_in_turn
+from cafenet.latency.timing import describe_target, prepare, resolve_target, time_in_turn
 from cafenet.pipeline.job import Job
 from cafenet.pipeline.retraining import Retrained, Retrainer
 from cafenet.pipeline.spaces import uniform_rival
@@ -69,17 +69,24 @@ def _compare(job: Job, subject: Subject, stored_as: str) -> dict[str, Any]:
         )
         job.writer.save_network(names.get(role, role), trained[role].network, _card(job, widths))
     networks = {role: each.network for role, each in trained.items()}
+    timed = job.trainer.ranks.from_leader(lambda: _latencies(job, subject, networks))
+    costs = goal.costs(list(subject.widths.values()))
+    if goal.profile and goal.profile.is_of_this_machine():
+        costs["latency"] = (
+            goal.profile.base_ms * timed["latency_ms"]["searched"] / timed["latency_ms"]["base"]
+        )
     return {
         "name": subject.name,
         "widths_from": subject.origin,
         "budget": goal.limits,
+        "budget_used": {name: round(costs[name] / limit, 4) for name, limit in goal.limits.items()},
         **{role: each.summary for role, each in trained.items()},
-        **job.trainer.ranks.from_leader(lambda: _latencies(job, subject, networks)),
+        **timed,
     }
 
 
 def _latencies(job: Job, subject: Subject, networks: dict[str, nn.Module]) -> dict[str, Any]:
-    profile, target = subject.goal.profile, job.setup.recipe.latency.target()
+    profile, target = subject.goal.profile, resolve_target(job.setup.recipe.latency)
     target = profile.target if profile and profile.is_of_this_machine() else target
     passes = [prepare(network, job.setup.example, target) for network in networks.values()]
     times = time_in_turn(passes, target, _TIMING_SECONDS * (6 if profile else 1))
@@ -100,6 +107,7 @@ def _card(job: Job, widths: Widths) -> dict[str, Any]:
         "widths": dict(widths),
         "data": {
             "fingerprint": manifest["identity"]["data"],
+            "has_pixels": job.setup.data.has_pixels,
             "seed": recipe.seed,
             "test_share": recipe.images.test_share,
             "resized_crop": recipe.augment.resized_crop,

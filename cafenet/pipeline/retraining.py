@@ -14,7 +14,7 @@ from cafenet.pipeline.searching import scorer_of
 from cafenet.pipeline.stages import first_supernet, search_widths
 from cafenet.seeding import derive_seed, seeded
 from cafenet.training.hardware import Hardware
-from cafenet.training.objective import Measure, accuracy, mean_over
+from cafenet.training.objective import Measure, accuracy, guarded, mean_over
 from cafenet.training.steps import DistillingStep, PlainStep, Step
 from cafenet.zoo.resetting import reset_parameters
 from supernet.network import Supernet, Widths
@@ -48,6 +48,7 @@ class Retrainer:
             )
             step = self._step(trainer.hardware.place(network))
             trainer.train(phases[-1], network, step, setup.data.train, self._settings, seed)
+            trainer.settle_statistics(network, setup.data.train, self._settings)
             results.append(self._test(network))
             networks.append(
                 Hardware(torch.device("cpu"), False, torch.contiguous_format).place(network)
@@ -97,6 +98,7 @@ class Retrainer:
             step = PlainStep(teacher, setup.objective.loss(self._settings.label_smoothing))
             seed = derive_seed(setup.recipe.seed, "teacher")
             trainer.train("retrain-teacher", teacher, step, setup.data.train, self._settings, seed)
+            trainer.settle_statistics(teacher, setup.data.train, self._settings)
         teacher.eval()
         return teacher
 
@@ -120,7 +122,9 @@ class Retrainer:
         network.eval()
         size = setup.recipe.search.batch_size
         return {
-            key: round(mean_over(network, batcher.plain(setup.data.test, size), measure), 4)
+            key: round(
+                mean_over(network, batcher.plain(setup.data.test, size), guarded(measure)), 4
+            )
             for key, measure in measures.items()
             if measure
         }

@@ -16,7 +16,7 @@ from cafenet.pipeline.search_log import ScoreLog, TimingLog
 from cafenet.pipeline.spaces import binned_space, named
 from cafenet.recipes.schema import SearchSettings
 from cafenet.seeding import derive_seed
-from cafenet.training.objective import Measure, accuracy
+from cafenet.training.objective import Measure, accuracy, guarded
 from flops.budget import format_costs
 from search.choosing import STRATEGIES, cost_weighted
 from search.evolution import Evolution
@@ -38,7 +38,7 @@ def scorer_of(job: Job, net: Supernet, settings: SearchSettings) -> Scorer:
     objective, trainer = job.setup.objective, job.trainer
     loss = objective.loss(job.setup.recipe.supernet.label_smoothing)
     measures: dict[str, Measure] = {
-        "accuracy": objective.own_metric or accuracy,
+        "accuracy": guarded(objective.own_metric) if objective.own_metric else accuracy,
         "loss": lambda outputs, labels: -loss(outputs, labels),
     }
     return Scorer(

@@ -1,5 +1,6 @@
 """Resolve a request into data, a model and a supernet. All bad input is refused here."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +14,7 @@ from cafenet.data.loading import DataSource, describe_data, load_data, pixel_sta
 from cafenet.data.sets import Data, Part
 from cafenet.data.sources import digest
 from cafenet.errors import InputError, as_input_error
-from cafenet.latency.profile import Profile, measure_profile, read_profile
+from cafenet.latency.profile import Profile
 from cafenet.latency.timing import prepare
 from cafenet.pipeline.goal import Goal, resolve_goal
 from cafenet.progress import Progress
@@ -24,7 +25,7 @@ from cafenet.runs import FORMAT
 from cafenet.runs.manifest import versions
 from cafenet.runs.tensor_files import checksum
 from cafenet.seeding import seeded
-from cafenet.training.objective import Objective
+from cafenet.training.objective import Objective, guarded
 from cafenet.zoo.classifier import fit_classifier, logits_of
 from cafenet.zoo.names import parse_name
 from cafenet.zoo.resetting import reset_parameters
@@ -35,6 +36,8 @@ from supernet.network import Supernet
 from supernet.tracing import throwaway
 
 _LEAST_EXAMPLES = 8
+# Named, because what a layer prints of itself changes between versions of torch.
+_LAYER_SETTINGS = ("stride", "padding", "dilation", "kernel_size", "groups", "p", "negative_slope")
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,7 @@ def named_settings(request: Request) -> Flat:
 def set_up(
     request: Request,
     progress: Progress,
-    profile_of: Callable[[Recipe, Supernet, torch.Tensor], Profile | None],
+    profile_of: Callable[[dict[str, Any], Recipe, Supernet, torch.Tensor], Profile | None],
 ) -> Setup:
     recipe, data = recipe_and_data(request, progress)
     batcher = Batcher(recipe.images.mean or [], recipe.images.std or [], torch.device("cpu"))
@@ -110,18 +113,20 @@ def set_up(
     if recipe.search.metric == "accuracy" and not (classifies or request.objective.own_metric):
         raise InputError("These outputs have no accuracy. Give metric=, or search by loss.")
     _check_small_images(recipe, model, example)
-    prepare(model, example, recipe.latency.target())
+    prepare(model, example, recipe.latency)
     net = build_supernet(model, example, recipe)
     require_groups(net, recipe)
+    _check_backward(net, example)
     mixed = [group.name for group in net.groups if group.mixed]
     if mixed and recipe.supernet.step != "sliced":
         raise InputError(
             f"A layer normalises or reduces across the channels of {mixed[0]}, so a mask is no "
             "slice of them. Set supernet.step=sliced."
         )
-    goal = resolve_goal(net, recipe, profile_of(recipe, net, example))
+    manifest = _manifest(recipe, request.objective, data, model, net)
+    goal = resolve_goal(net, recipe, profile_of(manifest, recipe, net, example))
     net._rebin(recipe.search.last_bin_size, goal.sensitivities)
-    manifest = _manifest(recipe, request.objective, data, model, net, goal)
+    manifest["budget"] = goal.limits
     return Setup(
         recipe, request.objective, data, model, is_new, classifies, net, example, goal, manifest
     )
@@ -131,19 +136,6 @@ def require_groups(net: Supernet, recipe: Recipe) -> None:
     if not any(len(group.legal_widths()) > 1 for group in net.groups):
         reasons = "".join(f"\n  {layer}: {why}" for layer, why in list(net.frozen.items())[:10])
         raise InputError(f"{recipe.model} has nothing to search: no width can change.{reasons}")
-
-
-def find_profile(
-    stored: Path | None, recipe: Recipe, net: Supernet, example: torch.Tensor, progress: Progress
-) -> Profile | None:
-    """For a latency budget: the copy that a search has `stored`, the user's file, or a new one."""
-    if "latency" not in parse_budget(recipe.budget):
-        return None
-    if stored and stored.exists():
-        return read_profile(stored, net, example)
-    if recipe.latency.profile:
-        return read_profile(Path(recipe.latency.profile).expanduser(), net, example)
-    return measure_profile(net, example, recipe.latency, progress)
 
 
 def build_supernet(model: nn.Module, example: torch.Tensor, recipe: Recipe) -> Supernet:
@@ -178,9 +170,8 @@ def recipe_and_data(request: Request, progress: Progress) -> tuple[Recipe, Data]
 
     settings = suited_defaults(data, settings) | settings
     recipe = validate(settings)
-    has_pixels = data.train.sample(1)[0].dtype == torch.uint8
     mean, std = pixel_statistics(data)
-    if has_pixels and recipe.weights and is_from_hub(recipe.model) and data.shape[0] == 3:
+    if data.has_pixels and recipe.weights and is_from_hub(recipe.model) and data.shape[0] == 3:
         mean, std = hub_normalisation(recipe.model) or (mean, std)
     for key, measured in (("images.mean", mean), ("images.std", std)):
         if len(settings.setdefault(key, measured)) != data.shape[0]:
@@ -218,7 +209,13 @@ def _check_objective(objective: Objective, outputs: Any, labels: torch.Tensor) -
         if measure is not None:
             problem = f"{role}(outputs, labels) must return one number, but fails"
             with as_input_error(problem, Exception), torch.no_grad():
-                float(measure(outputs, labels))
+                float(guarded(measure)(outputs, labels))
+
+
+def _check_backward(net: Supernet, example: torch.Tensor) -> None:
+    problem = "A narrowed model cannot be trained (gradient checkpointing does that). It fails with"
+    with as_input_error(problem, RuntimeError), seeded(0), torch.enable_grad():
+        logits_of(copy.deepcopy(net).train()(example.clone(), net.uniform(0.5))).sum().backward()
 
 
 def _check_small_images(recipe: Recipe, model: nn.Module, example: torch.Tensor) -> None:
@@ -230,30 +227,43 @@ def _check_small_images(recipe: Recipe, model: nn.Module, example: torch.Tensor)
 
 
 def _manifest(
-    recipe: Recipe, objective: Objective, data: Data, model: nn.Module, net: Supernet, goal: Goal
+    recipe: Recipe, objective: Objective, data: Data, model: nn.Module, net: Supernet
 ) -> dict[str, Any]:
-    whole, state, typed = net.uniform(1.0), model.state_dict(), parse_budget(recipe.budget)
-    layers = [type(module).__name__ for module in model.modules()]
+    whole, state = net.uniform(1.0), model.state_dict()
+    base: dict[str, Any] = {"widths": whole, "flops": net.flops(whole), "params": net.params(whole)}
+    layers = [
+        (
+            type(module).__name__,
+            [
+                vars(module).get(key)
+                for key in _LAYER_SETTINGS
+                if isinstance(vars(module).get(key), int | float | tuple)
+            ],
+        )
+        for module in model.modules()
+    ]
+    shapes = [(name, tuple(tensor.shape)) for name, tensor in state.items()]
+    # A latency is as typed, because its milliseconds are measured.
+    budget = {
+        name: each.limit(base[name]) if name in base else str(each)
+        for name, each in parse_budget(recipe.budget).items()
+    }
     return {
         "format": FORMAT,
         "recipe": recipe.model_dump(),
         "identity": {
             "command": "run",
-            "model": digest(
-                layers, [(name, tuple(tensor.shape)) for name, tensor in state.items()]
-            ),
+            "model": digest(layers, shapes, base["flops"]),
             "weights": checksum(state) if recipe.weights else None,
             "data": data.fingerprint,
-            # A latency is as typed, because its milliseconds are measured.
-            "budget": goal.limits | ({"latency": str(typed["latency"])} if goal.profile else {}),
+            "budget": budget,
             "loss": objective.own_loss and describe(objective.own_loss),
             "metric": objective.own_metric and describe(objective.own_metric),
         },
-        "budget": goal.limits,
         "input": {"shape": list(data.shape), "mean": recipe.images.mean, "std": recipe.images.std},
         "classes": data.classes,
         "test_images": len(data.test),
-        "base": {"widths": whole, "flops": net.flops(whole), "params": net.params(whole)},
+        "base": base,
         "frozen": net.frozen,
         "versions": versions(),
     }

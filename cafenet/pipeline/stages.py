@@ -4,8 +4,6 @@ import copy
 from dataclasses import dataclass
 from pathlib import PurePath
 
-import torch
-
 from cafenet.pipeline.job import Job
 from cafenet.pipeline.searching import Found, Search
 from cafenet.pipeline.spaces import binned_space, plan_stages, width_sampler
@@ -16,7 +14,6 @@ from cafenet.training.supernet_steps import supernet_step
 from search.stages import Stage
 from supernet.network import Supernet
 
-_ORDER = "channel-order"
 _SORTING_IMAGES = 384
 _SORTING_BATCH = 8
 
@@ -32,7 +29,10 @@ def first_supernet(job: Job) -> Supernet:
     stage = _schedule(job)[0]
     net = copy.deepcopy(job.setup.net)
     net._rebin(stage.bin_size)
-    if job.setup.recipe.weights:
+    # A checkpoint brings its own order.
+    if job.setup.recipe.weights and not job.writer.read(
+        lambda folder: folder.checkpoint_path("supernet-1").exists()
+    ):
         _sort_channels(job, net)
     _train(job, net, stage)
     return net
@@ -63,20 +63,11 @@ def search_widths(job: Job) -> Searched:
 
 
 def _sort_channels(job: Job, net: Supernet) -> None:
-    """The order is stored, because another machine's rounding could give another."""
-    if job.writer.load_checkpoint(_ORDER) is None:
-        images = job.search_parts[0].drawn(_SORTING_IMAGES)
-        with job.trainer.progress.task("Sorting channels by importance", 1):
-            net.to(job.trainer.hardware.device).sort_channels(
-                job.trainer.batcher.plain(images, _SORTING_BATCH)
-            )
-        orders = {
-            group.name: torch.tensor(order)
-            for group, order in zip(net.groups, net._layout.orders, strict=True)
-        }
-        job.writer.save_checkpoint(_ORDER, orders, epochs=0)
-    stored, _ = job.writer.load_checkpoint(_ORDER) or ({}, 0)
-    net._reorder([stored[group.name].numpy() for group in net.groups])
+    """All ranks take the first one's order, since their rounding may differ."""
+    trainer, images = job.trainer, job.search_parts[0].drawn(_SORTING_IMAGES)
+    with trainer.progress.task("Sorting channels by importance", 1):
+        net.to(trainer.hardware.device).sort_channels(trainer.batcher.plain(images, _SORTING_BATCH))
+    net.set_extra_state(trainer.ranks.from_leader(net.get_extra_state))
 
 
 def _schedule(job: Job) -> list[Stage]:

@@ -16,6 +16,9 @@ def suited_defaults(data: Data, given: Flat) -> Flat:
         "retrain.batch_size": batch_size,
         "trial.batch_size": batch_size,
     }
+    if not data.classes:
+        # Masks, boxes and keypoints would not move with their image.
+        defaults |= {"augment.crop": 0, "augment.flip": False}
     if side > _SMALL_IMAGE:
         defaults |= {"model": "torchvision:resnet18", "search.batch_size": 64}
     if given.get("weights"):

@@ -25,7 +25,7 @@ class ImageSettings(Settings):
     """Side of the square input. Unset: the images' common shape, or else their median short side;
     224, or a larger zoo model's own, for images above 256 pixels."""
     channels: Literal[1, 3] | None = None
-    """Convert to grey or RGB. Unset: RGB for folders and hub models, else as stored."""
+    """Convert to grey (1) or RGB (3). Unset: RGB for folders and hub models, else as stored."""
     mean: list[float] | None = None
     """Per channel, of pixels / 255. Unset: that of the training images, or of hub weights."""
     std: list[Annotated[float, Field(gt=0)]] | None = None
@@ -101,7 +101,8 @@ class SupernetSettings(TrainingSettings):
     decay_unused: bool = False
     """Whether weight decay also shrinks the channels that a step did not use."""
     step: Literal["sliced", "masked", "fastest"] = "sliced"
-    """`masked` runs at full width, as a CUDA graph on CUDA. `fastest` times both and picks one."""
+    """`masked` runs at full width, on CUDA as a graph that is [still unmeasured](limits.md).
+    `fastest` times both and picks one."""
 
 
 class SearchSettings(Settings):
@@ -174,9 +175,6 @@ class LatencySettings(Target):
     """A file from `cafenet profile`. Unset: a run with a latency budget measures its own."""
     samples: int = Field(default=150, ge=10, le=100_000)
     """Networks that a profile times."""
-
-    def target(self) -> Target:
-        return Target(**{name: getattr(self, name) for name in Target.model_fields})
 
 
 class Recipe(Settings):

@@ -15,7 +15,7 @@ from cafenet.recipes.reading import flatten
 from cafenet.report import figures
 from cafenet.report.designs import cells_figure, design_parts
 from cafenet.report.verdict import comparison_table, verdict
-from cafenet.runs.folder import CANDIDATES, METRICS, RunFolder
+from cafenet.runs.folder import CANDIDATES, METRICS, RunFolder, search_home
 from cafenet.zoo.cells import Cells
 from cafenet.zoo.names import parse_name
 from flops.budget import format_costs, format_count
@@ -61,9 +61,15 @@ def _run_section(folder: RunFolder) -> dict[str, Any]:
         drawn["Progress of the search"] = figures.progress_figure(candidates, score)
     searches = {name: each for name, each in folder.searches().items() if each["networks"]}
     for name, search in searches.items():
+        label = _SCORES[search["identity"]["search"]["metric"]]
         if search["identity"]["front"]:
-            label = _SCORES[search["identity"]["search"]["metric"]]
             drawn[f"Score against cost: {name}"] = figures.front_figure(search["networks"], label)
+        else:
+            scored, won = (
+                folder.lines(search_home(name) / CANDIDATES),
+                list(search["networks"].values()),
+            )
+            drawn[f"Candidates of {name}"] = figures.candidates_figure(scored, won, label)
     if (zoo := parse_name(manifest["recipe"]["model"])) and zoo.stack:
         drawn["The cells"] = cells_figure(Cells.from_code(zoo.stack.cells))
     if metrics:

@@ -34,6 +34,15 @@ def comparison_table(result: dict[str, Any]) -> list[list[str]]:
 
 
 def verdict(result: dict[str, Any], test_images: int) -> str:
+    excesses = [
+        f" It takes {share:.1%} of its limit on {name}."
+        for name, share in result["budget_used"].items()
+        if share > 1
+    ]
+    return _against_uniform(result, test_images) + "".join(excesses)
+
+
+def _against_uniform(result: dict[str, Any], test_images: int) -> str:
     searched, uniform, name = result["searched"], result["uniform"], _label(result, "searched")
     if searched["widths"] == uniform["widths"]:
         return f"The {name} widths are the uniform ones."

@@ -6,12 +6,21 @@ from typing import Any
 
 from cafenet.errors import InputError
 from cafenet.recipes.reading import Flat, flatten
-from cafenet.runs.folder import RunFolder
+from cafenet.runs.folder import CANDIDATES, RunFolder
 
-MACHINE_KEYS = ("device", "precision", "tensorboard", "images.workers", "images.memory_gb")
+MACHINE_KEYS = (
+    "device",
+    "precision",
+    "tensorboard",
+    "images.workers",
+    "images.memory_gb",
+    "latency.device",
+)
 """Settings that may change when a run moves. They say how it runs, not what it is."""
 
-_COMPARED_BY_CONTENT = ("model", "weights", "data", "budget")
+_COMPARED_BY_CONTENT = ("model", "weights", "data", "budget", "latency.profile")
+# These shape the first supernet as well as the search.
+_SCHEDULE_KEYS = ("search.stages", "search.first_bin_size", "search.last_bin_size")
 _LIBRARIES = ("cafenet", "torch", "torchvision", "numpy", "pymoo")
 
 
@@ -59,10 +68,20 @@ def _describe(value: Any, before: Any) -> str:
 
 
 def _unstarted_keys(folder: RunFolder, settings: Flat) -> list[str]:
-    started = [path.stem for path in folder.checkpoint_path("any").parent.glob("[!.]*")]
-    sections = [
-        f"{section}."
-        for section in ("supernet", "retrain")
-        if not folder.result() and not any(name.startswith(section) for name in started)
+    if folder.result():
+        return []
+    trained = {
+        path.stem.partition("-")[0] for path in folder.checkpoint_path("any").parent.glob("[!.]*")
+    }
+    has_scores = bool(folder.stages() or folder.lines(CANDIDATES))
+    started = {
+        # Scores outlive a deleted checkpoint, and would pass for those of the next supernet.
+        "supernet": "supernet" in trained or has_scores or bool(folder.searches()),
+        "search": has_scores,
+        "retrain": "retrain" in trained,
+    }
+    return [
+        key
+        for key in settings
+        if not started.get(key.partition(".")[0], True) and key not in _SCHEDULE_KEYS
     ]
-    return [key for key in settings if key.startswith(tuple(sections))]

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from cafenet.data.batches import Batcher, shrunk, steps_per_epoch
 from cafenet.data.sets import Batch, Part
@@ -18,9 +19,11 @@ from cafenet.training.hardware import Hardware
 from cafenet.training.optimizer import Optimizer, rate_factor
 from cafenet.training.ranks import Ranks
 from cafenet.training.steps import Step
+from supernet.statistics import measure_statistics
 
 # Reading a loss waits for the device, so it is done seldom.
 _STEPS_BETWEEN_CHECKS = 20
+_SETTLING_BATCHES = 20
 
 Tensors = dict[str, torch.Tensor]
 
@@ -111,6 +114,18 @@ class Trainer:
                 self._save(
                     name, model, optimizer if epoch + 1 < settings.epochs else None, epoch + 1
                 )
+
+    def settle_statistics(self, model: nn.Module, part: Part, settings: TrainingSettings) -> None:
+        """Measure running statistics anew where they still recall the early part of a training."""
+        late_steps = steps_per_epoch(part, settings.batch_size) * settings.epochs / 4
+        norms = [each for each in model.train().modules() if isinstance(each, _NormBase)]
+        lags = any((1 - (norm.momentum or 0)) ** late_steps > 0.01 for norm in norms)
+        # A model that keeps its norms in eval mode wants their statistics as they are.
+        if lags and all(norm.training for norm in norms):
+            batches = self.batcher.plain(
+                part.drawn(_SETTLING_BATCHES * settings.batch_size), settings.batch_size
+            )
+            measure_statistics(model, (inputs for inputs, _ in batches))
 
     def take_step(
         self,

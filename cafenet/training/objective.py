@@ -1,11 +1,14 @@
 """The loss that training lowers, and the measures that networks are judged by."""
 
+import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from cafenet.data.sets import Batch
 from cafenet.zoo.classifier import logits_of
@@ -33,7 +36,25 @@ class Objective:
                 else loss + _AUXILIARY_WEIGHT * cross_entropy(auxiliary, labels)
             )
 
-        return self.own_loss or cross_entropy
+        return guarded(self.own_loss) if self.own_loss else cross_entropy
+
+
+def guarded(measure: Measure) -> Measure:
+    """A user's function gets fp32 outside autocast, and a module also follows the device."""
+    own = copy.deepcopy(measure) if isinstance(measure, nn.Module) else measure
+
+    def call(outputs: Any, labels: torch.Tensor) -> Any:
+        if isinstance(own, nn.Module):
+            own.to(labels.device)
+        widened = tree_map_only(
+            torch.Tensor,
+            lambda each: each.float() if each.dtype == torch.bfloat16 else each,
+            outputs,
+        )
+        with torch.autocast(labels.device.type, enabled=False):
+            return own(widened, labels)
+
+    return call
 
 
 def accuracy(outputs: Any, labels: torch.Tensor) -> torch.Tensor:

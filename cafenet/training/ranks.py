@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +11,9 @@ import torch.distributed as dist
 from torch import nn
 
 T = TypeVar("T")
+
+# Ranks wait while one measures a profile or trains a candidate. torchrun ends them if one dies.
+_PATIENCE = timedelta(hours=24)
 
 
 def is_leader() -> bool:
@@ -28,7 +32,7 @@ class Ranks:
     def joined(cls, device: torch.device) -> "Ranks":
         starts = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
         if starts:
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
         is_shared = dist.is_available() and dist.is_initialized()
         return cls(dist.get_rank(), dist.get_world_size(), starts) if is_shared else cls()
 

@@ -1,5 +1,6 @@
 """The steps of a supernet: min-min on slices of its weights, or on masks at full width."""
 
+import gc
 import time
 from dataclasses import dataclass
 from itertools import islice
@@ -76,6 +77,10 @@ class MaskedStep:
 
     def _run(self, *tensors: torch.Tensor, learns: bool) -> torch.Tensor:
         key = (tensors[0].shape, learns)
+        if any(shape != key[0] for shape, _ in self._passes):
+            # The old graphs tie the gradients to their own stream, and only cycles hold them.
+            self._passes.clear()
+            gc.collect()
         if key not in self._passes:
             passes: Any = _MaskedLosses(self._net, self._loss, learns)
             if tensors[0].is_cuda:

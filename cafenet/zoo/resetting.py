@@ -5,7 +5,10 @@ from torch import nn
 
 
 def reset_parameters(model: nn.Module) -> list[str]:
-    """Draw new weights. Returns the parameters that no `reset_parameters` method reaches."""
+    """Draw new weights. Returns the parameters that no `reset_parameters` method reaches.
+
+    Frozen parameters keep their values, since no training would repair them.
+    """
     versions = {name: parameter._version for name, parameter in model.named_parameters()}
     before = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
     # Children first, so that a parent's own initialisation has the last word.
@@ -13,6 +16,9 @@ def reset_parameters(model: nn.Module) -> list[str]:
         reset = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
         if callable(reset):
             reset()
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:
+            parameter.copy_(before[name])
     return [
         name
         for name, parameter in model.named_parameters()

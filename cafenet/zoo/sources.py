@@ -68,7 +68,7 @@ def build_model(source: ModelSource, num_classes: int, in_channels: int) -> nn.M
     if isinstance(source, str):
         return create_model(source, num_classes, in_channels=in_channels).cpu()
     if isinstance(source, nn.Module):
-        return copy.deepcopy(source).cpu()
+        return _sized(copy.deepcopy(source), describe(source)).cpu()
     if not callable(source):
         raise InputError(f"The model must be a name, a module or a factory, not {source!r}.")
     return copy.deepcopy(_call_factory(source, describe(source), num_classes, in_channels)).cpu()
@@ -117,4 +117,10 @@ def _call_factory(factory: Any, name: str, num_classes: int, in_channels: int) -
         model = factory(**{key: value for key, value in offered.items() if key in accepted})
     if not isinstance(model, nn.Module):
         raise InputError(f"{name} returns {type(model).__name__}, not an nn.Module.")
+    return _sized(model, name)
+
+
+def _sized(model: nn.Module, name: str) -> nn.Module:
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise InputError(f"{name} has lazy layers without a size. Run it once on an example.")
     return model

@@ -40,7 +40,10 @@ def load_weights(model: nn.Module, name: str, weights: str, classifier: str | No
         if all(key.startswith(prefix) for key in state) and not state.keys() & own.keys():
             state = {key.removeprefix(prefix): tensor for key, tensor in state.items()}
     misfits = [key for key in state if key in own and state[key].shape != own[key].shape]
-    other_classes = [key for key in misfits if key.rpartition(".")[0] == classifier]
+    # A second head, such as one for distillation, has the classifier's shape.
+    head = own.get(f"{classifier}.weight", torch.empty(0)).shape
+    heads = [key.removesuffix(".weight") for key, tensor in own.items() if tensor.shape == head]
+    other_classes = [key for key in misfits if key.rpartition(".")[0] in heads]
     if wrong := [key for key in misfits if key not in other_classes]:
         raise InputError(
             f"The weights {weights} do not fit {name}: {wrong[0]} has shape "

@@ -43,6 +43,11 @@ def test_inspect_shows_groups_frozen_layers_and_the_range(cli):
     assert f"Reachable range: {least / 1e6:.2f}M to 40.81M" in printed
 
 
+def test_inspect_takes_the_image_size_from_a_recipes_data(cli, stripes, tmp_path):
+    (tmp_path / "mine.toml").write_text(f"data = '{stripes}'")
+    assert "resnet20 on input 3x8x8" in cli("inspect", "mine.toml").out
+
+
 def test_a_terminal_gets_a_bar_with_the_time_left(monkeypatch):
     screen = io.StringIO()
     terminal = Console(file=screen, force_terminal=True, force_interactive=True, width=100)

@@ -16,6 +16,7 @@ def comparison(searched, uniform):
         "searched": network(8, searched),
         "uniform": network(16, uniform),
         "widths_from": "stages",
+        "budget_used": {"flops": 1},
     }
 
 
@@ -37,6 +38,11 @@ def comparison(searched, uniform):
 )
 def test_the_verdict_says_when_a_difference_is_noise(searched, uniform, images, words):
     assert re.search(words, verdict(comparison(searched, uniform), images))
+
+
+def test_the_verdict_names_a_limit_that_is_exceeded():
+    over = comparison([90], [89]) | {"budget_used": {"flops": 0.99, "latency": 1.04}}
+    assert verdict(over, 100).endswith(". It takes 104.0% of its limit on latency.")
 
 
 def test_the_report_is_self_contained_and_starts_with_the_verdict(finished):
@@ -68,7 +74,7 @@ def test_users_text_stays_text(cli, run_copy):
                 path.read_text(),
             )
         )
-    assert cli("report", run_copy).status == 0
+    assert cli("report", run_copy, "--out", run_copy).status == 0
     page = (run_copy / "report.html").read_text()
     assert "<b>" not in page
     assert page.count(text.replace("<b>", "&lt;b&gt;")) >= 4

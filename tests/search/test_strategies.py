@@ -74,6 +74,14 @@ def test_learning_strategies_beat_random_search_on_kinds_without_order(strategy)
     assert np.mean(learnt[-40:]) > 2 * np.mean(drawn[-40:])
 
 
+def test_a_search_is_never_empty_however_rare_the_points_in_the_band(monkeypatch):
+    space = priced_space(300)
+    assert space.least_load == 0.95
+    monkeypatch.setattr(space, "repair", lambda genes, rng: np.zeros_like(genes))
+    (found,) = run_search(Evolution(space, 8, 0), closeness, 3)
+    assert 285 <= PRICES @ found <= 300
+
+
 def test_every_limit_holds_at_once():
     limits = {"price": Limit(lambda values: PRICES @ values, 400), "sum": Limit(sum, 50)}
     for candidate in run_search(Evolution(Space([range(1, 9)] * 12, limits), 8, 0), closeness, 4):

@@ -44,7 +44,10 @@ def test_sorting_lets_narrow_widths_keep_the_channels_that_matter():
     model[0][1].bias.detach()[::2] = -100
     net = cafenet.Supernet(model, IMAGES)
     net.sort_channels([IMAGES])
-    assert difference(model(IMAGES), net(IMAGES, {"0.0": 8})) < 1e-5
+    reloaded = cafenet.Supernet(model, IMAGES)
+    reloaded.load_state_dict(net.state_dict())
+    for each in (net, reloaded):
+        assert difference(model(IMAGES), each(IMAGES, {"0.0": 8})) < 1e-5
 
 
 def test_only_the_channels_of_the_pattern_get_gradients():

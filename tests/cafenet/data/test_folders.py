@@ -82,11 +82,27 @@ def test_class_folders_alone_get_a_seeded_stratified_split(tmp_path):
     assert first.test.indices.tolist() == again.test.indices.tolist() != other.test.indices.tolist()
 
 
-@pytest.mark.parametrize("name", ["test", "val", "Test"])
+@pytest.mark.parametrize("name", ["test", "val", "Test", "seg_test"])
 def test_a_class_that_the_test_folder_lacks_shifts_no_label(tmp_path, name):
     write_classes(tmp_path / "train", 2)
     shutil.rmtree(write_classes(tmp_path / name, 1) / "bird")
     assert pixels_and_labels(load(tmp_path).test)[1] == [1, 2]
+
+
+def test_a_class_called_train_and_an_unlabelled_test_folder_are_no_splits(tmp_path):
+    (write_classes(tmp_path / "a", 5) / "dog").rename(tmp_path / "a" / "train")
+    assert load(tmp_path / "a").classes == [*CLASSES[:2], "train"]
+    for split in ("training_set", "val"):
+        write_classes(tmp_path / "b" / split, 2)
+    shutil.copytree(tmp_path / "a" / "bird", tmp_path / "b" / "test")
+    assert pixels_and_labels(load(tmp_path / "b").test)[1] == [0, 0, 1, 1, 2, 2]
+
+
+def test_splits_with_unknown_names_are_not_taken_for_classes(tmp_path):
+    for split in ("lernen", "prüfen"):
+        write_classes(tmp_path / split, 2)
+    with pytest.raises(InputError, match="train/CLASS"):
+        load(tmp_path)
 
 
 def test_a_class_that_only_the_test_folder_has_is_named(tmp_path):

@@ -102,6 +102,7 @@ def test_another_machines_profile_is_trusted_and_kept_in_the_run(cli, clock, pro
     profile.unlink()
     assert "latency is predicted" in cli("search", "a").err
     assert 1.9 <= RunFolder("a").stages()[-1]["latency"] <= 2
+    assert "latency" in cli("search", "a", "--front").out
 
 
 @pytest.mark.parametrize(
@@ -111,6 +112,7 @@ def test_another_machines_profile_is_trusted_and_kept_in_the_run(cli, clock, pro
         ("--set=images.size=16", "inputs of shape [3, 8, 8]"),
         ("--set=space.widen=2", "space.widen"),
         ("--budget=latency=0.1ms", "below the narrowest"),
+        ("--set=latency.batch_size=32", "at batch size 1"),
         ("--budget=params=5", "ambiguous"),
         ("--budget=flops=50%,params=0.01%", "parameters is below the narrowest"),
     ],

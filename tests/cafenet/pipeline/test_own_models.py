@@ -5,12 +5,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
 import cafenet
 from cafenet.zoo.resetting import reset_parameters
 from cafenet.zoo.weights import load_weights
-from tests.support import TINY, Wired, chain, conv, file_contents, read_json
+from tests.support import TINY, Wired, chain, conv, file_contents, read_json, stripe_images
 
 ONE_STAGE = {"search.stages": 1, "search.generations": 1, "retrain.epochs": 1}
 MODEL_FILE = """
@@ -96,6 +97,53 @@ def test_weights_load_as_people_save_them_but_for_another_classifier(wrap):
     torch.save(wrap(original.state_dict()), "weights.pt")
     assert not load_weights(model, "resnet20", "weights.pt", "classifier")
     assert torch.equal(model.features[0].weight, original.features[0].weight)
+
+
+def test_a_frozen_parameter_survives_the_reset():
+    model = chain(3, 8)
+    blur = model[0][0].weight.requires_grad_(False).fill_(1 / 27)
+    assert reset_parameters(model) == []
+    assert (blur == 1 / 27).all()
+
+
+def test_both_heads_of_a_distilled_model_may_be_for_other_classes():
+    original, model = (
+        cafenet.create_model("timm:deit_tiny_distilled_patch16_224", n) for n in (7, 3)
+    )
+    torch.save(original.state_dict(), "weights.pt")
+    assert not load_weights(model, "deit", "weights.pt", "head_dist")
+    assert torch.equal(model.cls_token, original.cls_token)
+
+
+def test_sluggish_statistics_are_measured_and_a_metric_gets_fp32(stripes):
+    def metric(outputs, labels):
+        return (outputs.numpy().argmax(1) == labels.numpy()).mean()
+
+    model = chain(3, 16)
+    model[0][1].momentum = 1e-6
+    settings = ONE_STAGE | {"precision": "bf16"}
+    result = cafenet.run(
+        TINY, model=model, data=stripes, out="a", settings=settings, metric=metric, quiet=True
+    )
+    first, norm, _ = cafenet.load("a", model=model)[0]
+    inputs = (stripe_images(96)[0] / 255 - result["input"]["mean"]) / result["input"]["std"]
+    features = first(torch.tensor(inputs).float().permute(0, 3, 1, 2))
+    torch.testing.assert_close(norm.running_var, features.var((0, 2, 3)), rtol=0.05, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [
+        (lambda: nn.Sequential(conv(3, 8), nn.Flatten(), nn.LazyLinear(3)), "lazy layers"),
+        (
+            lambda: Wired(lambda m, x: checkpoint(m.a, x, use_reentrant=False), a=conv(16, 16)),
+            "checkpointing",
+        ),
+    ],
+)
+def test_a_model_that_cannot_be_trained_narrow_is_refused(stripes, build, cause):
+    with pytest.raises(cafenet.InputError, match=cause):
+        cafenet.run(TINY, model=build, data=stripes, quiet=True)
 
 
 def test_a_parameter_that_no_reset_reaches_is_named():

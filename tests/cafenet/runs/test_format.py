@@ -32,10 +32,17 @@ def test_every_command_opens_it(cli, old_run, stripes):
     assert cli("report", old_run).status == cli("inspect", old_run).status == 0
 
 
+def test_its_further_search_can_be_retrained(cli, old_run, stripes):
+    assert cli("retrain", old_run, "--data", stripes).status == 0
+    stored = read_json(old_run / "searches" / "flops-30pct" / "flops-30pct.json")
+    assert (
+        read_json(old_run / "result.json")["others"]["flops-30pct"]["searched"]["widths"] == stored
+    )
+
+
 def test_it_continues_from_its_checkpoints(cli, old_run, stripes):
     stored = read_json(old_run / "result.json")
     (old_run / "result.json").unlink()
-    (old_run / "stages.json").unlink()
     outcome = cli("run", STORED / "recipe.toml", "--data", stripes, "--out", old_run)
     assert outcome.status == 0
     assert "Training" not in outcome.err

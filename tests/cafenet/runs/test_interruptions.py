@@ -4,13 +4,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import torch.nn.functional as F
 from filelock import FileLock
 
 import cafenet
 from cafenet.runs.tensor_files import load_tensors
 from experiments.kills import SIGNALS, kill, outcome_of, work_done
-from tests.support import TINY, file_contents
+from tests.support import TINY, chain, file_contents
 
 
 def test_real_kills_change_nothing(finished, stripes, tmp_path):
@@ -97,6 +98,33 @@ def test_another_run_in_the_same_folder_is_refused(cli, run_copy, stripes, optio
     before = file_contents(run_copy)
     assert cli("run", TINY, "--data", stripes, "--out", run_copy, option).refuses(*causes)
     assert file_contents(run_copy) == before
+
+
+def test_a_model_that_differs_only_in_a_dropout_rate_is_refused(stripes):
+    def run(rate):
+        model = chain(3, 16).insert(1, torch.nn.Dropout(rate))
+        return cafenet.run(
+            TINY, model=model, data=stripes, out="a", settings={"search.stages": 1}, quiet=True
+        )
+
+    run(0.1)
+    with pytest.raises(cafenet.InputError, match="the model"):
+        run(0.2)
+
+
+def test_settings_may_change_until_their_phase_has_stored_something(cli, stripes, tmp_path):
+    assert cli("train", TINY, "--data", stripes, "--out", "a").status == 0
+    assert cli("search", "a", "--set", "search.generations=1").status == 0
+    assert cli("search", "a", "--set", "search.generations=2").refuses("search.generations")
+    shutil.rmtree(tmp_path / "a" / "checkpoints")
+    assert cli("search", "a", "--set", "supernet.lr=0.01").refuses("supernet.lr")
+
+
+def test_a_run_never_returns_another_budgets_network(cli, stripes):
+    assert cli("train", TINY, "--data", stripes, "--out", "a").status == 0
+    assert list(cafenet.search("a", budget="80%", quiet=True)) == ["flops-80pct"]
+    assert cafenet.retrain("a", quiet=True)["name"] == "flops-80pct"
+    assert cli("run", TINY, "--data", stripes, "--out", "a").refuses("flops-80pct")
 
 
 def test_a_folder_with_other_files_is_left_alone(cli, tmp_path):
