@@ -29,7 +29,7 @@ def describe_data(source: DataSource) -> str:
     """What a run records. A path is absolute, so that the run continues from any folder."""
     if not isinstance(source, str | os.PathLike):
         return OWN_SETS
-    return str(source if source in (*NAMES, OWN_SETS) else Path(source).expanduser().absolute())
+    return str(source if source in (*NAMES, OWN_SETS, "") else Path(source).expanduser().absolute())
 
 
 def load_data(

@@ -40,6 +40,8 @@ def read_recipe(source: str | os.PathLike[str]) -> Flat:
             f"{did_you_mean(path.stem, BUNDLED)} Bundled: {', '.join(BUNDLED)}."
         )
     text = read_text(path)
+    if not text.strip():
+        raise InputError(f"The recipe {path} is empty.")
     try:
         return flatten(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:
@@ -76,7 +78,7 @@ def validate(settings: Flat) -> Recipe:
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"][: 2 if problem["loc"][0] in SECTIONS else 1]))
-        rule = problem["msg"].removeprefix("Input ")
+        rule = problem["msg"].removeprefix("Input ").removeprefix("String ")
         raise InputError(f"The setting {key} {rule}, but is {problem['input']!r}.") from error
     with as_input_error():
         parse_budget(recipe.budget)

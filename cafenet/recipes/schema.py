@@ -182,7 +182,7 @@ class Recipe(Settings):
     """A zoo name, `torchvision:NAME`, `timm:NAME` or `path/to/file.py:factory`."""
     weights: str | None = None
     """A state dict file, or `pretrained` for the hub's weights or a module's own."""
-    data: str = "digits"
+    data: str = Field(default="digits", min_length=1)
     """`digits`, `cifar10`, `cifar100`, or a path: a CIFAR folder, an image folder or a `.npz`."""
     budget: StrictStr | StrictFloat = "50%"
     """Multiply-adds per image (`30M`), a share of the model's (`50%`), or limits by name

@@ -35,6 +35,7 @@ def no_classifier():
         ("--weights=other.pt", "do not fit"),
         ("--weights=pretrained", "no pretrained weights"),
         ("--data=cifar-10", "Did you mean 'cifar10'"),
+        ("--data=", "data should have at least 1 character"),
         ("--data=truncated.npz", "truncated.npz is truncated"),
         ("--budget=0.01%", "below the narrowest"),
         ("--budget=300%", "above the widest"),
@@ -65,6 +66,8 @@ def test_an_unknown_or_broken_recipe_is_named(cli, tmp_path):
     assert cli("run", "cifar10-quik").refuses("Did you mean 'cifar10-quick'")
     (tmp_path / "mine.toml").write_text('data = "C:\\Users\\me"')
     assert cli("run", "mine.toml").refuses("mine.toml", "line 1", "single quotes")
+    (tmp_path / "mine.toml").write_text("")
+    assert cli("run", "mine.toml").refuses("mine.toml is empty")
 
 
 @pytest.mark.parametrize("command", ["search", "retrain", "evaluate", "export", "report"])

@@ -28,7 +28,7 @@ def test_evolution_beats_random_search_at_equal_evaluations():
         assert max(drawn.values()) < -4 <= max(evolved.values())
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES.values())
+@pytest.mark.parametrize("strategy", [Evolution, RandomSearch])
 @pytest.mark.parametrize("maximum", [PRICES.sum() + 9, 300, 8 * PRICES.sum() - 20])
 def test_candidates_lie_in_the_band_also_at_either_end(strategy, maximum):
     costs = [
