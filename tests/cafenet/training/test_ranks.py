@@ -24,7 +24,7 @@ from supernet.network import Supernet
 rank, notes = os.environ["RANK"], {"steps": [], "weights": [], "inputs": []}
 forward, save = Supernet.forward, Trainer._save
 
-def noting_forward(net, inputs, widths, pattern):
+def noting_forward(net, inputs, widths, pattern=0):
     outputs = forward(net, inputs, widths, pattern)
     outputs.register_hook(lambda _: notes["steps"].append([widths, pattern]))
     notes["inputs"].append(inputs.sum().item())
