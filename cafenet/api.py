@@ -10,7 +10,7 @@ from torch import nn
 from cafenet.data.loading import DataSource
 from cafenet.errors import InputError
 from cafenet.pipeline.further_searches import OWN_KEYS, search_further
-from cafenet.pipeline.job import continuing, open_job
+from cafenet.pipeline.job import open_job, reopen_job
 from cafenet.pipeline.results import draw_report, retrain_subject
 from cafenet.pipeline.setup import Request
 from cafenet.pipeline.stages import search_widths
@@ -101,15 +101,10 @@ def search(
     Returns the networks found, by name: their widths, costs and score. `model`, `data`, `loss`
     and `metric` are needed again where the run was given objects of your own.
     """
-    folder, given = (
-        RunFolder(run),
-        flatten(settings or {}) | ({} if budget is None else {"budget": budget}),
-    )
+    given = flatten(settings or {}) | ({} if budget is None else {"budget": budget})
     is_further = front or "budget" in given
     own = {key: given.pop(key) for key in list(given) if is_further and key.startswith(OWN_KEYS)}
-    with open_job(
-        continuing(folder, Request(given, model, data, Objective(loss, metric))), folder, quiet
-    ) as job:
+    with reopen_job(run, Request(given, model, data, Objective(loss, metric)), quiet) as job:
         if not is_further:
             return {"winner": search_widths(job).winners[-1]}
         networks = search_further(job, own, front)
@@ -133,11 +128,8 @@ def retrain(
 
     Returns the contents of `result.json`. The other arguments are as for `search`.
     """
-    folder, request = (
-        RunFolder(run),
-        Request(flatten(settings or {}), model, data, Objective(loss, metric)),
-    )
-    with open_job(continuing(folder, request), folder, quiet) as job:
+    request = Request(flatten(settings or {}), model, data, Objective(loss, metric))
+    with reopen_job(run, request, quiet) as job:
         subjects = chosen_subjects(job, network, None if widths is None else Path(widths))
         return [retrain_subject(job, subject) for subject in subjects][-1]
 

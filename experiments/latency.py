@@ -12,14 +12,13 @@ import cafenet
 from cafenet.cli.process import tune_process
 from cafenet.latency.profile import Stopwatch, measure_profile
 from cafenet.pipeline.further_searches import search_further
-from cafenet.pipeline.job import continuing, open_job
+from cafenet.pipeline.job import reopen_job
 from cafenet.pipeline.searching import scorer_of
 from cafenet.pipeline.setup import Request
 from cafenet.pipeline.spaces import uniform_rival
 from cafenet.pipeline.stages import search_widths
 from cafenet.progress import Progress
 from cafenet.recipes.schema import LatencySettings
-from cafenet.runs.folder import RunFolder
 from experiments.harness import save_result, study_parser
 
 HELD_OUT = 20
@@ -62,8 +61,7 @@ def search(data: str, out: Path) -> dict[str, Any]:
         [sys.executable, "-m", "cafenet", "train", "--data", data, "--out", out, *settings],
         check=True,
     )
-    folder = RunFolder(out)
-    with open_job(continuing(folder, Request({})), folder) as job:
+    with reopen_job(out, Request({})) as job:
         searched, goal, net = search_widths(job), job.setup.goal, job.setup.net
         winner = searched.winners[-1]["widths"]
         uniform = uniform_rival(net, goal, goal.load(list(winner.values())))

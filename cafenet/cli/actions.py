@@ -11,7 +11,7 @@ from cafenet.cli import tables
 from cafenet.errors import InputError, as_input_error
 from cafenet.export import evaluation
 from cafenet.export.formats import FORMATS, check_format_name, export_network, open_export
-from cafenet.files import write_json
+from cafenet.files import write_bytes, write_json
 from cafenet.latency.profile import measure_profile
 from cafenet.pipeline.inspection import inspected_supernet
 from cafenet.pipeline.job import continuing, open_job
@@ -20,7 +20,7 @@ from cafenet.pipeline.stages import first_supernet
 from cafenet.progress import Progress
 from cafenet.recipes.reading import Flat, layered_settings, parse_assignment
 from cafenet.recipes.schema import Recipe
-from cafenet.report.page import write_report
+from cafenet.report.page import report_page
 from cafenet.runs.folder import REPORT, RunFolder, default_out
 from cafenet.runs.network_files import load_network
 from cafenet.training.hardware import Hardware
@@ -113,7 +113,7 @@ def report(paths: list[Path], out: Path | None) -> None:
     out = out or (paths[0] / REPORT if len(paths) == 1 else Path("comparison.html"))
     out = out / REPORT if out.is_dir() else out
     with as_input_error(f"Cannot write {out}", OSError):
-        write_report([RunFolder(path) for path in paths], out)
+        write_bytes(out, report_page([RunFolder(path) for path in paths]))
     print(f"Wrote {out}")
 
 

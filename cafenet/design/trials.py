@@ -4,12 +4,12 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
 from torch import nn
 
-from cafenet.data.batches import Batcher
 from cafenet.data.sets import Data, Part
 from cafenet.design.footprint import footprint
 from cafenet.errors import InputError, TrainingDiverged
@@ -19,7 +19,7 @@ from cafenet.progress import Advance, Progress
 from cafenet.recipes.reading import validate
 from cafenet.runs import FORMAT
 from cafenet.runs.folder import CANDIDATES, MANIFEST, RunFolder
-from cafenet.runs.manifest import refuse_other_run, versions
+from cafenet.runs.manifest import versions
 from cafenet.runs.writer import RunWriter
 from cafenet.seeding import derive_seed, seeded
 from cafenet.training.hardware import Hardware
@@ -46,20 +46,19 @@ class Trials:
         self._request, self._hardware, self._ranks = request, hardware, ranks
         self.writer, self.progress = writer, progress
         self.recipe, self.data = self._loaded = recipe_and_data(request, progress)
-        self._known: dict[str, Record] = {}
         self._resolution: int | None = None
+
+    @cached_property
+    def _known(self) -> dict[str, Record]:
+        lines = self.writer.read(lambda folder: folder.lines(CANDIDATES))
+        return {line["model"]: line for line in lines}
 
     def judge(self, names: Sequence[str], advance: Advance) -> list[Record]:
         """Each model's cost, and its accuracy on validation images as `score`."""
-        lines = self._known or {
-            line["model"]: line
-            for line in self.writer.read(lambda folder: folder.lines(CANDIDATES))
-        }
-        self._known = lines
         missing = [name for name in dict.fromkeys(names) if name not in self._known]
         for records in self._ranks.in_turns(self._trial, missing):
             self.writer.append_lines(PurePath(CANDIDATES), records)
-            self._known |= {record["model"]: record for record in records}
+            self._known.update({record["model"]: record for record in records})
             advance(
                 len(self._known), f"best {max(each['score'] for each in self._known.values()):.2f}%"
             )
@@ -70,24 +69,15 @@ class Trials:
         recipe, hardware = self._loaded[0], self._hardware
         with seeded(seed):
             model: nn.Module = hardware.place(self.create(name))
-        batcher = Batcher(
-            recipe.images.mean or [],
-            recipe.images.std or [],
-            hardware.device,
-            hardware.memory_format,
-        )
-        trainer = Trainer(
-            hardware, batcher, recipe.augment, Ranks(), Progress(quiet=True), NoJournal()
-        )
+        trainer = Trainer.of(recipe, hardware, Ranks(), Progress(quiet=True), NoJournal())
         step = PlainStep(model, self._request.objective.loss(recipe.trial.label_smoothing))
         try:
             trainer.train(name, model, step, train.to(hardware.device), recipe.trial, seed)
         except TrainingDiverged:
             return 0.0
         trainer.settle_statistics(model, train, recipe.trial)
-        return round(
-            mean_over(model.eval(), batcher.plain(test, recipe.search.batch_size), accuracy), 4
-        )
+        batches = trainer.batcher.plain(test, recipe.search.batch_size)
+        return round(mean_over(model.eval(), batches, accuracy), 4)
 
     def data_for(self, name: str) -> Data:
         """At the resolution that `name` gives. Only the last one is kept in memory."""
@@ -143,7 +133,6 @@ def open_trials(
             "hardware": str(hardware),
             "versions": versions(),
         }
-        writer.lock(tensorboard=False)
-        writer.read(lambda folder: refuse_other_run(folder, manifest))
+        writer.claim(manifest)
         writer.write_json(MANIFEST, manifest)
         yield trials

@@ -1,14 +1,14 @@
 """A checked setup together with its locked run folder and its hardware."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from os import PathLike
 from typing import Any
 
 import torch
 
-from cafenet.data.batches import Batcher
 from cafenet.data.sets import Part
 from cafenet.errors import InputError
 from cafenet.latency.profile import Profile, find_profile
@@ -80,15 +80,14 @@ def open_job(request: Request, folder: RunFolder, quiet: bool = False) -> Iterat
         if least_batch < 2 * ranks.size:
             raise InputError(f"Batches of {least_batch} leave fewer than 2 images for each rank.")
 
-        writer.lock(recipe.tensorboard)
-        writer.read(lambda folder: refuse_other_run(folder, manifest))
+        writer.claim(manifest, recipe.tensorboard)
         for module in (setup.model, setup.net) if ranks.size > 1 else ():
             # A module of the user's may hold other random weights on each rank.
             module.load_state_dict(ranks.from_leader(module.state_dict))
         hardware = hardware.suited_to(setup.model, setup.example)
         if not writer.read(RunFolder.result):
             writer.write_json(MANIFEST, manifest | {"hardware": str(hardware)})
-        if setup.goal.profile and not writer.read(lambda _: (folder.path / PROFILE).exists()):
+        if setup.goal.profile and not writer.has(PROFILE):
             writer.write_json(PROFILE, setup.goal.profile.model_dump())
         setup = replace(setup, data=replace(data, train=data.train.to(hardware.device)))
         progress.say(
@@ -96,11 +95,14 @@ def open_job(request: Request, folder: RunFolder, quiet: bool = False) -> Iterat
             f"budget {format_costs(setup.goal.limits)}, {len(setup.net.groups)} width groups; "
             f"{len(data.train):,} training examples; {hardware}; writing to {folder.path}"
         )
-        mean, std = manifest["input"]["mean"], manifest["input"]["std"]
-        batcher = Batcher(mean, std, hardware.device, hardware.memory_format)
-        yield Job(
-            setup, Trainer(hardware, batcher, recipe.augment, ranks, progress, writer), writer
-        )
+        yield Job(setup, Trainer.of(recipe, hardware, ranks, progress, writer), writer)
+
+
+def reopen_job(
+    path: str | PathLike[str], request: Request, quiet: bool = False
+) -> AbstractContextManager[Job]:
+    folder = RunFolder(path)
+    return open_job(continuing(folder, request), folder, quiet)
 
 
 def continuing(folder: RunFolder, request: Request) -> Request:

@@ -10,7 +10,7 @@ from cafenet.pipeline.job import Job
 from cafenet.pipeline.retraining import Retrained, Retrainer
 from cafenet.pipeline.spaces import uniform_rival
 from cafenet.pipeline.subjects import Subject
-from cafenet.report.page import write_report
+from cafenet.report.page import report_page
 from cafenet.runs import FORMAT
 from cafenet.runs.folder import CANDIDATES, METRICS, REPORT, RESULT, RunFolder, search_home
 from cafenet.runs.writer import RunWriter
@@ -41,15 +41,15 @@ def retrain_subject(job: Job, subject: Subject) -> dict[str, Any]:
             "seconds": job.writer.read(_seconds),
         }
         # Removed first, so that a kill cannot leave the new result with the old report.
-        job.writer.read(lambda folder: (folder.path / REPORT).unlink(missing_ok=True))
+        job.writer.remove(REPORT)
         job.writer.write_json(RESULT, result)
-    if not job.writer.read(lambda folder: (folder.path / REPORT).exists()):
+    if not job.writer.has(REPORT):
         draw_report(job.writer)
     return result
 
 
 def draw_report(writer: RunWriter) -> None:
-    writer.read(lambda folder: write_report([folder], folder.path / REPORT))
+    writer.write_bytes(REPORT, writer.read(lambda folder: report_page([folder])))
 
 
 def _compare(job: Job, subject: Subject, stored_as: str) -> dict[str, Any]:

@@ -10,7 +10,6 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
-from cafenet.files import write_bytes
 from cafenet.recipes.reading import flatten
 from cafenet.report import figures
 from cafenet.report.designs import cells_figure, design_parts
@@ -23,7 +22,7 @@ from flops.budget import format_costs, format_count
 _SCORES = {"loss": "minus validation loss", "accuracy": "validation score"}
 
 
-def write_report(folders: Sequence[RunFolder], path: Path) -> None:
+def report_page(folders: Sequence[RunFolder]) -> bytes:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
@@ -34,7 +33,7 @@ def write_report(folders: Sequence[RunFolder], path: Path) -> None:
         key for key in runs[0]["recipe"] if len({str(run["recipe"].get(key)) for run in runs}) > 1
     ]
     page = environment.get_template("report.html").render(runs=runs, differing=differing)
-    write_bytes(path, page.encode(errors="replace"))
+    return page.encode(errors="replace")
 
 
 def _run_section(folder: RunFolder) -> dict[str, Any]:

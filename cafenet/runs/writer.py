@@ -13,6 +13,7 @@ from torch import nn
 from cafenet.errors import InputError, as_input_error, import_extra
 from cafenet.files import PARTIAL, write_bytes, write_json
 from cafenet.runs.folder import CANDIDATES, LOCK, METRICS, TIMINGS, RunFolder
+from cafenet.runs.manifest import refuse_other_run
 from cafenet.runs.network_files import save_network
 from cafenet.runs.tensor_files import load_tensors, save_tensors
 from cafenet.training.loop import Tensors
@@ -45,6 +46,14 @@ class RunWriter:
         return reader(self._folder)
 
     @_on_leader
+    def has(self, name: str | PurePath) -> bool:
+        return (self.path / name).exists()
+
+    @_on_leader
+    def remove(self, name: str) -> None:
+        (self.path / name).unlink(missing_ok=True)
+
+    @_on_leader
     def refuse_foreign(self) -> None:
         with as_input_error(f"Cannot write a run to {self.path}", OSError):
             if self._folder.exists() or not self.path.exists():
@@ -57,8 +66,8 @@ class RunWriter:
             )
 
     @_on_leader
-    def lock(self, tensorboard: bool) -> None:
-        """The operating system releases the lock when the process ends, however it ends."""
+    def claim(self, manifest: dict[str, Any], tensorboard: bool = False) -> None:
+        """Lock the folder for this run. The lock ends with the process, however that ends."""
         module = import_extra("torch.utils.tensorboard", "tensorboard") if tensorboard else None
         with as_input_error(f"Cannot write a run to {self.path}", OSError):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -68,6 +77,7 @@ class RunWriter:
                 raise InputError(
                     f"Another process is using {self.path}. Wait for it to end."
                 ) from None
+        refuse_other_run(self._folder, manifest)
         self._open_tensorboard = module and (
             lambda: module.SummaryWriter(self.path / "tensorboard")
         )

@@ -13,7 +13,7 @@ from cafenet.data.batches import Batcher, shrunk, steps_per_epoch
 from cafenet.data.sets import Batch, Part
 from cafenet.errors import TrainingDiverged, as_input_error
 from cafenet.progress import Progress
-from cafenet.recipes.schema import AugmentSettings, TrainingSettings
+from cafenet.recipes.schema import AugmentSettings, Recipe, TrainingSettings
 from cafenet.seeding import derive_seed, seeded
 from cafenet.training.hardware import Hardware
 from cafenet.training.optimizer import Optimizer, rate_factor
@@ -59,6 +59,14 @@ class Trainer:
     ranks: Ranks
     progress: Progress
     journal: Journal
+
+    @classmethod
+    def of(
+        cls, recipe: Recipe, hardware: Hardware, ranks: Ranks, progress: Progress, journal: Journal
+    ) -> "Trainer":
+        mean, std = recipe.images.mean or [], recipe.images.std or []
+        batcher = Batcher(mean, std, hardware.device, hardware.memory_format)
+        return cls(hardware, batcher, recipe.augment, ranks, progress, journal)
 
     def train(
         self,
