@@ -1,18 +1,16 @@
 """The update rule, with its schedule and its weight decay."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from cafenet.recipes.schema import TrainingSettings
+from cafenet.training.muon import Muon
 
-_MUON_MOMENTUM = 0.75
 _MUON_DECAY = 0.05
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-_NEWTON_SCHULZ_STEPS = 3
 
 
 def rate_factor(step: int, steps: int, settings: TrainingSettings) -> float:
@@ -21,36 +19,6 @@ def rate_factor(step: int, steps: int, settings: TrainingSettings) -> float:
         return (step + 1) / warmup
     progress = (step - warmup) / (steps - warmup)
     return 1 - progress if settings.decay == "linear" else (1 + math.cos(math.pi * progress)) / 2
-
-
-class Muon(torch.optim.Optimizer):
-    """Momentum, orthogonalised by a Newton-Schulz iteration (Jordan et al., 2024).
-
-    torch's own takes only matrices and always computes in bf16, which many CPUs emulate.
-    """
-
-    def __init__(self, kernels: Iterable[nn.Parameter], lr: float) -> None:
-        super().__init__(kernels, {"lr": lr})
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        linear, cubic, quintic = _NEWTON_SCHULZ
-        for kernel in self.param_groups[0]["params"]:
-            if kernel.grad is None:
-                continue
-            if not self.state[kernel]:
-                self.state[kernel]["momentum"] = torch.zeros_like(kernel)
-            momentum = self.state[kernel]["momentum"].mul_(_MUON_MOMENTUM).add_(kernel.grad)
-            update = kernel.grad.add(momentum, alpha=_MUON_MOMENTUM).movedim(1, -1)
-            matrix = update.reshape(len(update), -1) / (update.norm() + 1e-7)
-            is_tall = matrix.shape[0] > matrix.shape[1]
-            matrix = matrix.T if is_tall else matrix
-            for _ in range(_NEWTON_SCHULZ_STEPS):
-                gram = matrix @ matrix.T
-                polynomial = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
-                matrix = torch.addmm(matrix, polynomial, matrix, beta=linear)
-            update = (matrix.T if is_tall else matrix).reshape(update.shape).movedim(-1, 1)
-            kernel.add_(update, alpha=-self.param_groups[0]["lr"])
 
 
 class Optimizer:
