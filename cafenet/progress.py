@@ -41,7 +41,7 @@ class Progress:
 
         def advance(completed: int, status: str) -> None:
             nonlocal last_line, latest
-            now, latest = time.monotonic(), status
+            now, latest, completed = time.monotonic(), status, min(completed, total)
             bars.update(task, completed=completed, status=status)
             if not on_terminal and now - last_line > _SECONDS_BETWEEN_LINES and completed > done:
                 last_line = now

@@ -4,12 +4,14 @@ from collections.abc import Callable
 
 from search.controller import Controller
 from search.evolution import Evolution
+from search.greedy import GreedySlimming
 from search.strategy import RandomSearch, Strategy
 
 STRATEGIES: dict[str, Callable[..., Strategy]] = {
     "evolution": Evolution,
     "random": RandomSearch,
     "controller": Controller,
+    "greedy": GreedySlimming,
 }
 """Each takes a space, a population, a seed and optional starting points."""
 

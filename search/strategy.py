@@ -1,7 +1,7 @@
 """The one interface of all strategies, the loop that drives them, and the random baseline."""
 
 from collections.abc import Callable, Sequence
-from itertools import count
+from itertools import count, islice
 from typing import Protocol
 
 import numpy as np
@@ -16,17 +16,18 @@ class Strategy(Protocol):
     """A pure function of its seed and of the scores told, so that a search resumes by replay."""
 
     def ask(self) -> list[Candidate]:
-        """The next batch, none of them asked before. Empty when the space is used up."""
+        """The next batch. Empty when the strategy has ended, or the space is used up."""
 
     def tell(self, scores: Sequence[float]) -> None:
         """The scores of the last batch, in its order. Higher is better."""
 
 
 def run_search(
-    strategy: Strategy, score: Callable[[list[Candidate]], Sequence[float]], batches: int
+    strategy: Strategy, score: Callable[[list[Candidate]], Sequence[float]], batches: int | None
 ) -> dict[Candidate, float]:
+    """Without a number of `batches`, until the strategy has no more to ask."""
     scores: dict[Candidate, float] = {}
-    for _ in range(batches):
+    for _ in islice(count(), batches):
         candidates = strategy.ask()
         if not candidates:
             break

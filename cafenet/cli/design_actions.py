@@ -56,7 +56,12 @@ def cells(recipe: str | None, given: Flat, out: Path | None) -> None:
     settings = cell_search.DEFAULTS | layered_settings(
         recipe, None, given if recipe else cell_search.DEFAULTS | given
     )
-    model = validate(named_settings(Request(settings))).model
+    asked = validate(named_settings(Request(settings)))
+    model = asked.model
+    if asked.search.strategy == "greedy":
+        raise InputError(
+            "Greedy slimming finds no cells. Set another search.strategy."
+        )
     if not ((parsed := parse_name(model)) and parsed.stack and not parsed.widths):
         raise InputError(f"The children must be a stack of cells, such as nasnet@n=2, not {model}.")
     folder = _folder("cells", recipe, given, out)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cafenet.data.sources import digest
+from cafenet.errors import InputError
 from cafenet.latency.profile import find_profile, read_profile
 from cafenet.pipeline.goal import Goal, resolve_goal
 from cafenet.pipeline.job import Job
@@ -27,6 +28,8 @@ def search_further(job: Job, settings: Flat, is_front: bool) -> dict[str, Found]
     """The networks found, by name. A front reaches up to its budget, or to the widest network."""
     settings = named_settings(Request(settings))
     recipe = validate(flatten(job.setup.recipe.model_dump()) | settings)
+    if is_front and recipe.search.strategy == "greedy":
+        raise InputError("Greedy slimming finds no front. Set another search.strategy.")
     identity = {
         "front": is_front,
         "budget": list(map(str, parse_budget(recipe.budget).values()))
@@ -58,7 +61,7 @@ def search_further(job: Job, settings: Flat, is_front: bool) -> dict[str, Found]
 def _search(job: Job, recipe: Recipe, goal: Goal, name: str, is_front: bool) -> dict[str, Found]:
     net = first_supernet(job)
     # The patterns keep the bins that they were trained with; only the grid of widths is finer.
-    groups = net._binned(recipe.search.last_bin_size, goal.sensitivities)
+    groups = net._binned(recipe.search.last_bin_size, goal.bin_prices(recipe.search.bins))
     search = Search(job, net, groups, goal, recipe.search, search_home(name))
     if not is_front:
         return {
@@ -79,8 +82,8 @@ def _goal(job: Job, recipe: Recipe, name: str, settings: Flat) -> Goal:
         setup.goal.profile if not any(key.startswith("latency.") for key in settings) else None
     )
     if profile is None:
-        profile = job.writer.read(
-            lambda _: find_profile(stored, recipe, setup.net, setup.example, job.trainer.progress)
+        profile = job.trainer.ranks.from_leader(
+            lambda: find_profile(stored, recipe, setup.net, setup.example, job.trainer.progress)
         )
     goal = resolve_goal(setup.net, recipe, profile)
     widest = goal.reach(setup.net.groups, recipe.space.min_ratio)[1]
@@ -94,8 +97,8 @@ def _goal(job: Job, recipe: Recipe, name: str, settings: Flat) -> Goal:
 def _given_profile(job: Job, settings: Flat) -> str | None:
     """By its contents, so that a file which is measured anew makes a new search."""
     path, setup = settings.get("latency.profile"), job.setup
-    return path and job.writer.read(
-        lambda _: digest(read_profile(Path(path), setup.net, setup.example))
+    return path and job.trainer.ranks.from_leader(
+        lambda: digest(read_profile(Path(path), setup.net, setup.example))
     )
 
 

@@ -12,7 +12,7 @@ from flops.budget import format_costs, parse_budget
 from flops.cost import CostModel
 from search.space import Limit
 from supernet.groups import Group
-from supernet.network import Supernet
+from supernet.network import Prices, Supernet
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,11 @@ class Goal:
     def space_limits(self) -> dict[str, Limit]:
         return {name: Limit(self.models[name], limit) for name, limit in self.limits.items()}
 
-    def sensitivities(self, widths: ArrayLike) -> list[float]:
+    def bin_prices(self, bins: str) -> Prices:
+        """What a channel of each group counts for, where all bins are to count the same."""
+        return self._sensitivities if bins == "sensitive" else _shares_of_width
+
+    def _sensitivities(self, widths: ArrayLike) -> list[float]:
         """The share of the budget that one channel takes, summed over the limited quantities."""
         shares = [
             [cost / limit for cost in self.models[name].sensitivities(widths)]
@@ -56,6 +60,10 @@ class Goal:
         """The costs of the narrowest and of the widest network."""
         legal = [group.legal_widths(min_ratio) for group in groups]
         return tuple(self.costs([widths[end] for widths in legal]) for end in (0, -1))
+
+
+def _shares_of_width(widths: Sequence[int]) -> list[float]:
+    return [1 / width for width in widths]
 
 
 def resolve_goal(net: Supernet, recipe: Recipe, profile: Profile | None = None) -> Goal:

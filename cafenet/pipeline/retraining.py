@@ -3,7 +3,7 @@
 import copy
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -105,6 +105,10 @@ class Retrainer:
     def _step(self, network: nn.Module) -> Step:
         settings = self._settings
         loss = self._job.setup.objective.loss(settings.label_smoothing)
+        if settings.compile:
+            # Else each further network would count as a recompilation of the first.
+            torch.compiler.reset()
+            network = cast(nn.Module, torch.compile(network, dynamic=False))
         if settings.distill:
             return DistillingStep(
                 network, loss, self._teacher, settings.distill, settings.temperature

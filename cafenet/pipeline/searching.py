@@ -151,11 +151,12 @@ class Search:
         strategy = STRATEGIES[settings.strategy](space, settings.population, seed, starts)
         if cost and settings.strategy == "evolution":
             strategy = Evolution(space, settings.population, seed, starts, cost)
-        return run_search(
+        scores = run_search(
             strategy,
             lambda batch: self._objective(batch, self._screen_batches, self._is_racing),
-            settings.generations,
+            None if settings.strategy == "greedy" else settings.generations,
         )
+        return {each: scores[each] for each in scores if space.load(space.nearest(each)) <= 1}
 
     def _objective(self, candidates: list[Candidate], batches: int, screening: bool) -> list[float]:
         flops, exponent = self._goal.models["flops"], self._settings.flops_exponent

@@ -123,9 +123,13 @@ def set_up(
             f"A layer normalises or reduces across the channels of {mixed[0]}, so a mask is no "
             "slice of them. Set supernet.step=sliced."
         )
+    if recipe.supernet.sandwich and (request.objective.own_loss or not classifies):
+        raise InputError("The sandwich distils class probabilities, so it takes no loss= of yours.")
+    if recipe.supernet.sandwich and recipe.supernet.step != "sliced":
+        raise InputError("The sandwich runs four networks a step, and needs supernet.step=sliced.")
     manifest = _manifest(recipe, request.objective, data, model, net)
     goal = resolve_goal(net, recipe, profile_of(manifest, recipe, net, example))
-    net._rebin(recipe.search.last_bin_size, goal.sensitivities)
+    net._rebin(recipe.search.last_bin_size, goal.bin_prices(recipe.search.bins))
     manifest["budget"] = goal.limits
     return Setup(
         recipe, request.objective, data, model, is_new, classifies, net, example, goal, manifest

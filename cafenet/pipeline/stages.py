@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 from cafenet.pipeline.job import Job
 from cafenet.pipeline.searching import Found, Search
-from cafenet.pipeline.spaces import binned_space, plan_stages, width_sampler
+from cafenet.pipeline.spaces import binned_space, named, plan_stages, width_sampler
 from cafenet.runs import FORMAT
 from cafenet.runs.folder import STAGES, WIDTHS, RunFolder
 from cafenet.seeding import derive_seed
@@ -82,8 +82,9 @@ def _train(job: Job, net: Supernet, stage: Stage) -> None:
     space = binned_space(net.groups, recipe.space.min_ratio, job.setup.goal.within(stage.budget))
     step = supernet_step(
         trainer.hardware.place(net),
-        job.setup.objective.loss(settings.label_smoothing),
+        job.setup.objective,
         width_sampler(net, space, settings.budget_share),
+        named(net, space.candidate(0 * space.top)),
         trainer.ranks,
         settings,
     )

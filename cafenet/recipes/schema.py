@@ -98,6 +98,11 @@ class SupernetSettings(TrainingSettings):
     """Epochs of each stage after the first."""
     budget_share: float = Field(default=0.0, ge=0, le=1)
     """Share of the drawn widths that one common ratio rescales onto the stage's budget."""
+    pattern: Literal["best", "random"] = "best"
+    """Which pattern of the drawn widths learns: the one with the least loss (min-min), or any."""
+    sandwich: bool = False
+    """Each step trains the widest network on the labels, and the narrowest and two drawn ones on
+    its outputs. It takes about four times the time and memory."""
     decay_unused: bool = False
     """Whether weight decay also shrinks the channels that a step did not use."""
     step: Literal["sliced", "masked", "fastest"] = "sliced"
@@ -106,14 +111,17 @@ class SupernetSettings(TrainingSettings):
 
 
 class SearchSettings(Settings):
-    strategy: Literal["evolution", "random", "controller"] = "evolution"
-    """NSGA-II, as many random candidates, or an LSTM trained by PPO."""
+    strategy: Literal["evolution", "random", "controller", "greedy"] = "evolution"
+    """NSGA-II, as many random candidates, an LSTM trained by PPO, or AutoSlim's slimming by one
+    bin at a time. That takes as many candidates as it needs, and finds neither fronts nor cells."""
     stages: int = Field(default=3, ge=1, le=100)
     """Rounds of training and search, over which the budget falls linearly."""
     population: int = Field(default=40, ge=2, le=10_000)
     """Candidates in a generation."""
     generations: int = Field(default=10, ge=1, le=100_000)
     """Generations in a stage, the random first one included."""
+    bins: Literal["sensitive", "equal"] = "sensitive"
+    """Whether a bin costs the same in every group, or is the same share of every group's width."""
     first_bin_size: float | None = Field(default=None, gt=0)
     """beta of the first stage. Unset: a typical group gets 4 bins."""
     last_bin_size: float | None = Field(default=None, gt=0)
@@ -148,6 +156,8 @@ class RetrainSettings(TrainingSettings):
     """Share of the loss that follows the outputs of the original model. Needs `weights`."""
     temperature: float = Field(default=2.0, gt=0)
     """Of that distillation."""
+    compile: bool = False
+    """Train through `torch.compile`, which pays on a GPU once a training takes minutes."""
     seeds: int = Field(default=1, ge=1, le=100)
     """Trainings of each network, to show the spread. The first is the one handed back."""
     base: bool = False

@@ -15,12 +15,13 @@ MACHINE_KEYS = (
     "images.workers",
     "images.memory_gb",
     "latency.device",
+    "retrain.compile",
 )
 """Settings that may change when a run moves. They say how it runs, not what it is."""
 
 _COMPARED_BY_CONTENT = ("model", "weights", "data", "budget", "latency.profile")
 # These shape the first supernet as well as the search.
-_SCHEDULE_KEYS = ("search.stages", "search.first_bin_size", "search.last_bin_size")
+_SCHEDULE_KEYS = ("search.stages", "search.bins", "search.first_bin_size", "search.last_bin_size")
 _LIBRARIES = ("cafenet", "torch", "torchvision", "numpy", "pymoo")
 
 

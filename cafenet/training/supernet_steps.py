@@ -2,6 +2,7 @@
 
 import gc
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -11,10 +12,11 @@ import torch
 from torch import nn
 
 from cafenet.recipes.schema import SupernetSettings
-from cafenet.training.objective import Measure
+from cafenet.training.objective import Measure, Objective
 from cafenet.training.ranks import Ranks
 from cafenet.training.steps import DrawWidths, Step
-from supernet.network import Supernet
+from cafenet.zoo.classifier import logits_of
+from supernet.network import Supernet, Widths
 
 _PATTERNS_PER_READ = 3
 _WARM_UP_STEPS = 3
@@ -22,14 +24,25 @@ _TIMED_STEPS = 10
 
 
 def supernet_step(
-    net: Supernet, loss: Measure, draw: DrawWidths, ranks: Ranks, settings: SupernetSettings
+    net: Supernet,
+    objective: Objective,
+    draw: DrawWidths,
+    narrowest: Widths,
+    ranks: Ranks,
+    settings: SupernetSettings,
 ) -> Step:
+    loss, at_random = objective.loss(settings.label_smoothing), settings.pattern == "random"
+    if settings.sandwich:
+        students = [
+            MinMinStep(net, objective.loss(0), widths, ranks, at_random)
+            for widths in (lambda rng: narrowest, draw, draw)
+        ]
+        return SandwichStep(net, loss, students)
+    sliced = MinMinStep(net, loss, draw, ranks, at_random)
     if settings.step == "sliced":
-        return MinMinStep(net, loss, draw, ranks)
-    masked = MaskedStep(net, loss, draw, ranks)
-    if settings.step == "masked":
-        return masked
-    return FastestStep([MinMinStep(net, loss, draw, ranks), masked], net, ranks)
+        return sliced
+    masked = MaskedStep(net, loss, draw, ranks, at_random)
+    return masked if settings.step == "masked" else FastestStep([sliced, masked], net, ranks)
 
 
 @dataclass(frozen=True)
@@ -40,12 +53,18 @@ class MinMinStep:
     loss: Measure
     draw: DrawWidths
     ranks: Ranks
+    at_random: bool = False
+    """Run only one pattern, whichever."""
 
     def __call__(
         self, inputs: torch.Tensor, labels: torch.Tensor, rng: np.random.Generator
     ) -> torch.Tensor:
         widths = self.draw(rng)
-        patterns = self.net._distinct_patterns(widths)
+        patterns = (
+            [int(rng.integers(self.net.patterns))]
+            if self.at_random
+            else self.net._distinct_patterns(widths)
+        )
         losses = (self.loss(self.net(inputs, widths, pattern), labels) for pattern in patterns)
         # To read a loss is to wait for the GPU, so several graphs are held for one reading there.
         held, per_read = [next(losses)], 1 if inputs.is_cpu else _PATTERNS_PER_READ - 1
@@ -56,20 +75,42 @@ class MinMinStep:
         return held[0]
 
 
+@dataclass(frozen=True)
+class SandwichStep:
+    """The sandwich rule with in-place distillation (Yu and Huang, 2019)."""
+
+    net: Supernet
+    loss: Measure
+    students: Sequence[Step]
+
+    def __call__(
+        self, inputs: torch.Tensor, labels: torch.Tensor, rng: np.random.Generator
+    ) -> torch.Tensor:
+        outputs = self.net(inputs, {group.name: group.max_width for group in self.net.groups})
+        taught = logits_of(outputs).detach().float().softmax(dim=1)
+        losses = [student(inputs, taught, rng) for student in self.students]
+        return torch.stack([self.loss(outputs, labels), *losses]).mean()
+
+
 class MaskedStep:
     """Min-min with static shapes and no wait for the device, captured as CUDA graphs on CUDA.
 
     A captured backward pass cannot pick among graphs, so the best pattern is run a second time.
     """
 
-    def __init__(self, net: Supernet, loss: Measure, draw: DrawWidths, ranks: Ranks) -> None:
+    def __init__(
+        self, net: Supernet, loss: Measure, draw: DrawWidths, ranks: Ranks, at_random: bool = False
+    ) -> None:
         self._net, self._loss, self._draw, self._ranks = net, loss, draw, ranks
+        self._at_random = at_random
         self._passes: dict[tuple[torch.Size, bool], nn.Module] = {}
 
     def __call__(
         self, inputs: torch.Tensor, labels: torch.Tensor, rng: np.random.Generator
     ) -> torch.Tensor:
         masks = self._net._pattern_masks(self._draw(rng)).to(inputs.device, non_blocking=True)
+        if self._at_random:
+            masks = masks[int(rng.integers(len(masks)))][None]
         if len(masks) > 1:
             losses = self._run(inputs, labels, masks, learns=False).detach()
             masks = masks.index_select(0, self._ranks.mean(losses).argmin(0, keepdim=True))

@@ -49,6 +49,7 @@ def no_classifier():
         ("--set=search.population=1000000000", "less than or equal to 10000"),
         ("--set=images.size=100000", "less than or equal to 4096"),
         ("--set=space.freeze=featurs.0", "Did you mean 'features.0'"),
+        ("--set=search.bins=even", "'sensitive' or 'equal'"),
         ("--set=device=abacus", "'abacus' is not available"),
         ("--out=models.py/run", "Cannot write a run"),
     ],

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from search.choosing import STRATEGIES
 from search.controller import Controller
 from search.evolution import Evolution
+from search.greedy import GreedySlimming
 from search.space import Limit, Space
 from search.strategy import RandomSearch, run_search
 
@@ -38,7 +38,7 @@ def test_candidates_lie_in_the_band_also_at_either_end(strategy, maximum):
     assert 0.95 * maximum <= min(costs) <= max(costs) <= maximum
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES.values())
+@pytest.mark.parametrize("strategy", [Evolution, RandomSearch, Controller])
 def test_a_search_is_a_function_of_its_seed(strategy):
     def searched(seed):
         np.random.seed(None)
@@ -47,7 +47,7 @@ def test_a_search_is_a_function_of_its_seed(strategy):
     assert searched(1) == searched(1) != searched(2)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES.values())
+@pytest.mark.parametrize("strategy", [Evolution, RandomSearch, Controller])
 def test_a_small_space_is_used_up_without_repeats(strategy):
     asked = []
 
@@ -72,6 +72,12 @@ def test_learning_strategies_beat_random_search_on_kinds_without_order(strategy)
     )
     assert max(learnt) > max(drawn)
     assert np.mean(learnt[-40:]) > 2 * np.mean(drawn[-40:])
+
+
+def test_greedy_slimming_takes_the_cheapest_steps_down_to_the_limit():
+    space = Space([[1, 2, 3]] * 2, {"sum": Limit(sum, 3)})
+    scores = run_search(GreedySlimming(space, 8, 0), lambda batch: [a for a, _ in batch], None)
+    assert list(scores) == [(2, 3), (3, 2), (2, 2), (3, 1), (2, 1)]
 
 
 def test_a_search_is_never_empty_however_rare_the_points_in_the_band(monkeypatch):

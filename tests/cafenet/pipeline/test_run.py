@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -113,3 +115,26 @@ def test_the_other_choices_run_and_seeds_show_their_spread(stripes, tmp_path):
     assert [len(result[role]["seeds"]) for role in ("base", "uniform", "searched")] == [2, 2, 2]
     assert all(0 <= line["score"] <= 100 for line in RunFolder("a").lines(CANDIDATES))
     assert list((tmp_path / "a" / "tensorboard").glob("events.*"))
+
+
+def test_greedy_slimming_over_equal_bins_ends_within_the_budget(cli, stripes):
+    options = ["search.strategy=greedy", "search.bins=equal", "supernet.sandwich=true"]
+    options += ["budget=85%", "search.stages=1", "search.last_bin_size=1", "space.align=1"]
+    cli("train", TINY, "--data", stripes, "--out", "a", *(f"--set={each}" for each in options))
+    winner = cafenet.search("a", quiet=True)["winner"]
+    assert list(winner["bins"].values()) == [1, 2, 4, 4, 8, 8, 8, 8]
+    assert 0.95 <= winner["flops"] / winner["budget"]["flops"] <= 1
+    assert cli("search", "a", "--front").refuses("no front")
+
+
+def test_a_compiled_retraining_gives_the_same_weights(finished, stripes, tmp_path, monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    cafenet.run(TINY, data=stripes, out="a", settings={"retrain.compile": True}, quiet=True)
+    assert len(graphs) == 2
+    assert outcome_of(tmp_path / "a") == outcome_of(finished)

@@ -4,11 +4,13 @@ import torch
 import torch.nn.functional as F
 
 import cafenet
-from cafenet.recipes.schema import TrainingSettings
+from cafenet.recipes.schema import SupernetSettings, TrainingSettings
+from cafenet.training.muon import orthogonalised
+from cafenet.training.objective import Objective
 from cafenet.training.optimizer import Optimizer, rate_factor
 from cafenet.training.ranks import Ranks
 from cafenet.training.steps import DistillingStep
-from cafenet.training.supernet_steps import FastestStep, MaskedStep, MinMinStep
+from cafenet.training.supernet_steps import FastestStep, MaskedStep, MinMinStep, supernet_step
 from experiments.cut_check import randomise
 from tests.support import Wired, chain, conv
 
@@ -36,6 +38,38 @@ def test_only_the_pattern_of_least_loss_gets_gradients():
         assert used.tolist() == BINS_OF_PATTERN[winner]
         winners.add(winner)
     assert len(winners) > 1
+
+
+@pytest.mark.parametrize("step", ["sliced", "masked"])
+def test_a_random_pattern_learns_whatever_its_loss(step):
+    images, labels, net = batch_and_net()
+    settings, trained = SupernetSettings(pattern="random", step=step), set()
+    step = supernet_step(net, Objective(), lambda rng: WIDTHS, WIDTHS, Ranks(), settings)
+    for seed in range(12):
+        loss = step(images, labels, np.random.default_rng(seed))
+        (gradient,) = torch.autograd.grad(loss, net.model[0][0].weight)
+        trained.add(tuple(gradient.reshape(4, -1).any(dim=1).tolist()))
+    assert trained == set(map(tuple, BINS_OF_PATTERN))
+
+
+def test_in_a_sandwich_only_the_widest_network_sees_the_labels():
+    images, labels, _ = batch_and_net()
+    net = cafenet.Supernet(chain(3, 32), images, offset=0)
+    settings = SupernetSettings(sandwich=True, label_smoothing=0)
+    step = supernet_step(net, Objective(), lambda rng: WIDTHS, {"0.0": 8}, Ranks(), settings)
+    widest, drawn, narrowest = (net.extract({"0.0": width})(images) for width in (32, 24, 8))
+    taught = sum(F.cross_entropy(each, widest.softmax(1)) for each in (narrowest, drawn, drawn))
+    expected = (F.cross_entropy(widest, labels) + taught) / 4
+    torch.testing.assert_close(step(images, labels, np.random.default_rng(0)), expected)
+
+
+def test_muon_evens_out_the_singular_values_of_each_matrix():
+    matrices = [torch.randn(shape) * 10**k for k, shape in enumerate([(4, 30), (30, 4), (5, 40)])]
+    for matrix, result in zip(matrices, orthogonalised(matrices), strict=True):
+        left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+        values = left.T @ result @ right.T
+        torch.testing.assert_close(values, values.diag().diag(), atol=1e-4, rtol=0)
+        assert 0.6 < values.diag().min() <= values.diag().max() < 1.25
 
 
 def gated_concatenation():
