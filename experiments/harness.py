@@ -1,9 +1,11 @@
 """What the experiments share: their options, their data and their result files."""
 
 import argparse
+import io
 import json
 import platform
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,8 @@ import numpy as np
 import torch
 
 from cafenet.data.loading import load_data
-from cafenet.files import write_json
+from cafenet.data.sets import Part
+from cafenet.files import write_bytes, write_json
 from cafenet.progress import Progress
 from cafenet.recipes.schema import Recipe
 from cafenet.runs.manifest import versions
@@ -37,11 +40,30 @@ def cifar_subset(source: str, work: Path, train: int, test: int = 10_000) -> Pat
     path = work / f"cifar10-{train}-{test}.npz"
     if not path.exists():
         data = load_data(source, Recipe(), Progress())
-        x_train, y_train = data.train.split(train, seed=0)[1].sample(train)
-        x_test, y_test = data.test.take(torch.arange(test)).sample(test)
-        work.mkdir(parents=True, exist_ok=True)
-        np.savez(path, x_train=x_train, y_train=y_train, x_test=x_test, y_test=y_test)
+        _save_npz(path, data.train.split(train, seed=0)[1], data.test.take(torch.arange(test)))
     return path
+
+
+def held_out_cifar(source: str, work: Path) -> Path:
+    """The training images alone, with 10,000 as the test part, for choosing among settings."""
+    path = work / "cifar10-held-out.npz"
+    if not path.exists():
+        _save_npz(path, *load_data(source, Recipe(), Progress()).train.split(10_000, seed=1))
+    return path
+
+
+def _save_npz(path: Path, train: Part, test: Part) -> None:
+    (x_train, y_train), (x_test, y_test) = train.sample(len(train)), test.sample(len(test))
+    content = io.BytesIO()
+    np.savez(content, x_train=x_train, y_train=y_train, x_test=x_test, y_test=y_test)
+    write_bytes(path, content.getvalue())
+
+
+def remembered(path: Path, compute: Callable[[], Any]) -> Any:
+    """Computed once and kept as JSON, so that a study resumes after it."""
+    if not path.exists():
+        write_json(path, compute())
+    return json.loads(path.read_text())
 
 
 def summary_of(network: dict[str, Any]) -> dict[str, Any]:
