@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from pathlib import Path
 
 from pydantic import ByteSize, TypeAdapter
@@ -59,9 +60,7 @@ def cells(recipe: str | None, given: Flat, out: Path | None) -> None:
     asked = validate(named_settings(Request(settings)))
     model = asked.model
     if asked.search.strategy == "greedy":
-        raise InputError(
-            "Greedy slimming finds no cells. Set another search.strategy."
-        )
+        raise InputError("Greedy slimming finds no cells. Set another search.strategy.")
     if not ((parsed := parse_name(model)) and parsed.stack and not parsed.widths):
         raise InputError(f"The children must be a stack of cells, such as nasnet@n=2, not {model}.")
     folder = _folder("cells", recipe, given, out)
@@ -69,11 +68,12 @@ def cells(recipe: str | None, given: Flat, out: Path | None) -> None:
         best = cell_search.search_cells(trials)
         draw_report(trials.writer)
     if is_leader():
+        stacked = ["cafenet", "run", "--model", f"{folder.path / CELLS}@n=6,p=768"]
         print(
             f"The best child has {best['score']:.2f}% on the validation images, with "
             f"{format_count(best['flops'])} FLOPs (multiply-adds). "
             f"The report is {folder.path / REPORT}\n"
-            f"Next: cafenet run --model {folder.path / CELLS}@n=6,p=768"
+            f"Next: {shlex.join([*stacked, '--data', trials.recipe.data])}"
         )
 
 

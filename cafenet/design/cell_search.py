@@ -45,5 +45,8 @@ def search_cells(trials: Trials) -> Record:
         scores = run_search(strategy, objectives, settings.generations)
         best = max(scores, key=scores.__getitem__)
         (child,) = children([best])
-    trials.writer.write_json(CELLS, Cells.of(best).as_json())
+    if trials.writer.has(CELLS):
+        trials.progress.say(f"{CELLS} is kept as it is. Delete it to get the best child's again.")
+    else:
+        trials.writer.write_json(CELLS, Cells.of(best).as_json())
     return child

@@ -124,6 +124,8 @@ def open_trials(
         recipe, data = trials.recipe, trials.data
         if not data.has_pixels:
             raise InputError(f"`cafenet {command}` needs pictures, and the data holds floats.")
+        if command == "scale" and data.shape[1] != data.shape[2]:
+            raise InputError("`cafenet scale` scales square pictures. Set images.size.")
         manifest = {
             "format": FORMAT,
             "recipe": recipe.model_dump(),
@@ -135,4 +137,8 @@ def open_trials(
         }
         writer.claim(manifest)
         writer.write_json(MANIFEST, manifest)
+        progress.say(
+            f"{recipe.model}: {len(data.train):,} training examples of {recipe.data}, at "
+            f"{data.shape[1]} by {data.shape[2]} pixels; {hardware}; writing to {folder.path}"
+        )
         yield trials

@@ -126,9 +126,10 @@ def read_profile(path: Path, net: Supernet, example: torch.Tensor) -> Profile:
         profile = Profile.model_validate(content)
     except ValidationError as error:
         problem = error.errors()[0]
-        raise InputError(
-            f"{path} is no latency profile: {problem['loc'][0]}: {problem['msg']}."
-        ) from error
+        key = ".".join(map(str, problem["loc"]))
+        raise InputError(f"{path} is no latency profile: {key}: {problem['msg']}.") from error
+    if missing := Target.model_fields.keys() - profile.target.model_fields_set:
+        raise InputError(f"{path} is no latency profile: it lacks target.{min(missing)}.")
     if mismatch := _mismatch(profile, net, list(example.shape[1:])):
         raise InputError(
             f"The latency profile {path} {mismatch}. Measure it again with `cafenet profile`, "

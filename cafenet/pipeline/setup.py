@@ -247,6 +247,9 @@ def _manifest(
         for module in model.modules()
     ]
     shapes = [(name, tuple(tensor.shape)) for name, tensor in state.items()]
+    if (zoo := parse_name(recipe.model)) and zoo.stack:
+        # Cells can be wired otherwise, and keep all their layers.
+        layers.append(("stack", list(zoo.stack.model_dump().values())))
     # A latency is as typed, because its milliseconds are measured.
     budget = {
         name: each.limit(base[name]) if name in base else str(each)

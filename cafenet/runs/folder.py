@@ -33,7 +33,7 @@ def search_home(name: str) -> PurePath:
 def check_format(content: Any, path: Path) -> None:
     version = content.get("format") if isinstance(content, dict) else None
     if not isinstance(version, int) or version < 1:
-        raise InputError(f"{path} is damaged or not CafeNet's: it states no format.")
+        raise InputError(f"{path} is damaged or not CafeNet's: it states no format number.")
     if version > FORMAT:
         raise InputError(
             f"{path} has format {version}, from a newer CafeNet. This one reads up to "

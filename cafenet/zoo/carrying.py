@@ -17,10 +17,10 @@ _ALIGN = 4
 
 def with_widths(name: ZooName, num_classes: int, in_channels: int) -> nn.Module:
     def supernet(depth: float, widen: float) -> Supernet:
-        model = name.build(num_classes, in_channels, depth, 1.0)
+        model = name.build(num_classes, in_channels, depth, name.searched_at[1])
         return Supernet(model, torch.zeros(1, in_channels, 32, 32), align=1, widen=widen)
 
-    found = supernet(name.widths_depth, 1.0).groups
+    found = supernet(name.searched_at[0], 1.0).groups
     if len(found) != len(name.widths):
         raise InputError(
             f"The model has {len(found)} width groups, but its name gives {len(name.widths)}."
@@ -31,7 +31,7 @@ def with_widths(name: ZooName, num_classes: int, in_channels: int) -> nn.Module:
     }
     if max(ratios.values()) > MAX_WIDEN:
         raise InputError(
-            f"Searched widths can be carried up to {MAX_WIDEN:g} times their family's."
+            f"Searched widths can be carried up to {MAX_WIDEN:g} times the searched model's."
         )
     # With room for rounding up.
     net, widths = supernet(name.depth, min(MAX_WIDEN, max(ratios.values()) + 1)), {}

@@ -100,6 +100,8 @@ class Cells:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Cells":
+        for key in content:
+            _index(key, ("format", "normal", "reduction"), "the top level")
         return cls(*(_parse_cell(kind, content.get(kind)) for kind in ("normal", "reduction")))
 
     def code(self) -> str:
@@ -124,6 +126,8 @@ def read_cells(path: Path) -> Cells:
 
 
 def _parse_cell(kind: str, content: Any) -> Cell:
+    for key in content if isinstance(content, dict) else ():
+        _index(key, (*STATES[2:], "output"), f"the {kind} cell")
     if not isinstance(content, dict) or content.keys() - {"output"} != set(STATES[2:]):
         raise ValueError(f"the {kind} cell must have the blocks b1 to b5, and may have an output.")
     decisions = []
@@ -134,17 +138,22 @@ def _parse_cell(kind: str, content: Any) -> Cell:
             if isinstance(entries, dict) and len(entries) == 1
             else ("", None)
         )
-        if not (isinstance(branches, list) and len(branches) == 2):
-            raise ValueError(f'{place} must look like {{"add": ["sep3(cur)", "avg3(prev)"]}}.')
+        branches = branches if isinstance(branches, list) else []
         parts = [str(branch).strip().removesuffix(")").partition("(") for branch in branches]
+        if not (len(parts) == 2 and all(bracket for _, bracket, _ in parts)):
+            raise ValueError(f'{place} must look like {{"add": ["sep3(cur)", "identity(prev)"]}}.')
         decisions += [_index(state, STATES[:known], place) for _, _, state in parts]
         decisions += [_index(operation, OPERATIONS, place) for operation, _, _ in parts]
         decisions.append(_index(join, JOINS, place))
     output = content.get("output", [])
     states = output if isinstance(output, list) else [output]
-    return Cell.of(
+    cell = Cell.of(
         decisions, [_index(state, STATES, f"the {kind} cell's output") for state in states]
     )
+    unread = set(Cell.of(decisions).output) - set(cell.output)
+    if dead := [STATES[state] for state in sorted(unread) if state > 1]:
+        raise ValueError(f"nothing reads {dead[0]} of the {kind} cell. Add it to the output.")
+    return cell
 
 
 def _index(word: Any, known: Sequence[str], place: str) -> int:

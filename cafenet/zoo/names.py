@@ -16,7 +16,7 @@ from torch import nn
 
 from cafenet.errors import InputError, did_you_mean
 from cafenet.recipes.schema import MAX_IMAGE_SIZE
-from cafenet.runs.folder import CELLS, RunFolder
+from cafenet.runs.folder import CELLS, SCALING, RunFolder
 from cafenet.zoo import cifar
 from cafenet.zoo.cells import read_cells
 from cafenet.zoo.efficientnet import MEMBERS, efficientnet
@@ -60,8 +60,9 @@ class ZooName:
     width: float = 1.0
     resolution: int | None = None
     widths: tuple[int, ...] = ()
-    """Of each group, as found at `widths_depth`. `width` then counts from these."""
-    widths_depth: float = 1.0
+    """Of each group, as found in the member `searched_at`. `width` then counts from these."""
+    searched_at: tuple[float, float] = (1.0, 1.0)
+    """A depth and a width. The width matters too: stages that round alike gain a shortcut."""
     options: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -86,9 +87,12 @@ def parse_name(name: str) -> ZooName | None:
     if family not in FAMILIES:
         return None
     parsed = ZooName(FAMILIES[family])
-    for option in (option for part in parts for option in part.split(",")):
-        key, _, text = (word.strip() for word in option.rpartition("="))
-        parsed = _with_option(parsed, key.lower() or "width", text, name)
+    for part in parts:
+        for place, option in enumerate(part.split(",")):
+            key, _, text = (word.strip() for word in option.rpartition("="))
+            if place and not key:
+                raise InputError(f"In {name!r}, {text!r} has no key. Write decimals as 1.5.")
+            parsed = _with_option(parsed, key.lower() or "width", text, name)
     if max(parsed.depth, parsed.width) > MAX_RATIO:
         raise InputError(f"In {name!r}, depth and width may be at most {MAX_RATIO}.")
     try:
@@ -114,6 +118,8 @@ def self_contained(name: str) -> str:
     model, result = folder.manifest()["recipe"]["model"], folder.result()
     if (folder.path / CELLS).exists():
         return f"{model}@cells={read_cells(folder.path / CELLS).code()}{at}{parts}"
+    if (folder.path / SCALING).exists():
+        raise InputError(f"{path} holds a family. Give one member's name, from its report.")
     if not (result and parse_name(model)):
         raise InputError(f"{path} is no finished search of a zoo model's widths or cells.")
     return f"{model}@widths={'-'.join(map(str, result['searched']['widths'].values()))}{at}{parts}"
@@ -132,9 +138,9 @@ def _with_option(parsed: ZooName, key: str, text: str, name: str) -> ZooName:
     if key == "widths":
         if not re.fullmatch(r"[1-9]\d*(-[1-9]\d*)*", text):
             raise InputError(f"In {name!r}, widths must be channels, such as 16-24-32.")
-        return replace(
-            parsed, widths=tuple(map(int, text.split("-"))), widths_depth=parsed.depth, width=1.0
-        )
+        member = (parsed.depth, parsed.searched_at[1] if parsed.widths else parsed.width)
+        widths = tuple(map(int, text.split("-")))
+        return replace(parsed, widths=widths, searched_at=member, width=1.0)
     known = [
         "depth",
         "width",
@@ -144,4 +150,6 @@ def _with_option(parsed: ZooName, key: str, text: str, name: str) -> ZooName:
     ]
     if key not in known:
         raise InputError(f"In {name!r}, {key!r} is no option. {did_you_mean(key, known)}")
+    if parsed.widths and key != "drop_path":
+        raise InputError(f"In {name!r}, {key} cannot follow searched widths. Scale depth or width.")
     return replace(parsed, options=parsed.options | {key: text})

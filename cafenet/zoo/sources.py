@@ -59,7 +59,7 @@ def create_model(name: str, num_classes: int = 10, *, in_channels: int = 3) -> n
 def build_skeleton(source: ModelSource, num_classes: int, in_channels: int) -> nn.Module:
     """The model's layers at any widths, for stored tensors to fill. It never traces."""
     if isinstance(source, str) and (zoo := parse_name(self_contained(source))) and zoo.widths:
-        return zoo.build(num_classes, in_channels, zoo.depth, 1.0)
+        return zoo.build(num_classes, in_channels, zoo.depth, zoo.searched_at[1])
     return build_model(source, num_classes, in_channels)
 
 

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 
@@ -5,7 +7,7 @@ import cafenet
 import supernet.network
 from cafenet.design.scaling import bases_grid
 from cafenet.runs.folder import CANDIDATES, RunFolder
-from cafenet.zoo.cells import read_cells
+from cafenet.zoo.cells import NASNET_A, read_cells
 from tests.support import TINY, read_json
 
 BRIEFLY = [
@@ -121,24 +123,15 @@ def test_cells_resume_and_go_straight_into_a_run(cli, stripes, tmp_path):
     assert best["model"].endswith(read_cells(tmp_path / "a" / "cells.json").code())
     assert "The cells" in (tmp_path / "a" / "report.html").read_text()
     log.write_bytes(log.read_bytes()[:-20])
+    (tmp_path / "a" / "cells.json").write_text(json.dumps(NASNET_A.as_json()))
     assert cli(*command).status == 0
     assert without_times("a") == whole
+    assert read_cells(tmp_path / "a" / "cells.json") == NASNET_A
 
-    model = ("--model", "a/cells.json@n=1,p=96,aux=true,drop_path=0.2")
-    assert (
-        cli(
-            "run",
-            TINY,
-            *model,
-            "--data",
-            stripes,
-            "--out",
-            "b",
-            *BRIEFLY,
-            "--set=search.strategy=controller",
-        ).status
-        == 0
-    )
+    model = "a/cells.json@n=1,p=48,aux=true,drop_path=0.2"
+    run = ("run", TINY, "--data", stripes, "--out", "b", "--set=search.strategy=controller")
+    assert cli(*run, *BRIEFLY, "--model", model).status == 0
+    assert cli(*run, *BRIEFLY, "--model", f"{model}5").refuses("differs in the model")
     (tmp_path / "a" / "cells.json").unlink()
     network = cafenet.load("b")
     assert network(torch.zeros(1, 3, 8, 8)).shape == (1, 3)

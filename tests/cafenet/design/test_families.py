@@ -134,13 +134,23 @@ def test_searched_widths_carry_to_other_depths_and_widths():
     )
 
 
+def test_searched_widths_keep_the_shortcuts_that_a_narrow_member_gains():
+    name, images = "mobilenet_v2_cifar@depth=0.25,width=0.25", torch.zeros(1, 3, 32, 32)
+    net = cafenet.Supernet(cafenet.create_model(name), images)
+    widths = net.sample(0)
+    carried = cafenet.create_model(f"{name}@widths={'-'.join(map(str, widths.values()))}")
+    assert fvcore_flops(carried, images) == net.flops(widths)
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
         ({"b1": {"add": ["sep4(cur)", "sep3(prev)"]}}, "b1 of the normal cell has 'sep4'"),
         ({"b2": {"add": ["sep3(b2)", "sep3(prev)"]}}, "takes cur, prev, b1"),
         ({"b3": "sep3(cur)"}, "must look like"),
-        ({"b6": {}}, "b1 to b5"),
+        ({"b3": {"add": ["sep3(cur)", "prev"]}}, "must look like"),
+        ({"ouput": []}, "Did you mean 'output'"),
+        ({"output": ["b1", "b2", "b3", "b5"]}, "nothing reads b4"),
     ],
 )
 def test_a_faulty_file_of_cells_names_its_fault(tmp_path, change, cause):
@@ -157,6 +167,8 @@ def test_a_faulty_file_of_cells_names_its_fault(tmp_path, change, cause):
         ("resnet20@dept=2", "Did you mean 'depth'"),
         ("resnet20@n=2", "no option"),
         ("resnet20@depth=0", "above 0"),
+        ("resnet20@depth=1,5", "decimals as 1.5"),
+        ("nasnet@widths=8-8@p=96", "cannot follow searched widths"),
         ("resnet20@5@5", "at most 16"),
         ("resnet20@widths=8-8", "12 width groups"),
         ("nasnet@n=many", "n should be a valid integer"),
