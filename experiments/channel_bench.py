@@ -9,11 +9,15 @@ import csv
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 from torchvision.ops import Conv2dNormActivation
 
 import cafenet
+
+BUDGET = 54_260_736
+"""The FLOPs of the uniform network of half the width."""
 
 
 class Block(nn.Sequential):
@@ -52,11 +56,23 @@ def widths_of(net: cafenet.Supernet, key: str) -> dict[str, int]:
     return {group.name: group.width * int(digit) // 4 for group, digit in pairs}
 
 
+def key_of(net: cafenet.Supernet, widths: dict[str, int]) -> str:
+    return "".join(str(4 * widths[group.name] // group.width) for group in net.groups)
+
+
 def read_table(path: Path) -> dict[str, dict[str, float]]:
     with path.open(newline="") as file:
         rows = {row.pop("key"): row for row in csv.DictReader(file)}
     return {
         key: {name: float(cell or "nan") for name, cell in row.items()} for key, row in rows.items()
+    }
+
+
+def true_accuracies(table: dict[str, dict[str, float]]) -> dict[str, float]:
+    """The mean of each network's three trainings. One cell of the table is blank."""
+    return {
+        key: float(np.nanmean([row[f"accuracy_{run}"] for run in (1, 2, 3)]))
+        for key, row in table.items()
     }
 
 

@@ -1,41 +1,43 @@
 """Compound scaling beside depth, width and resolution alone, at equal FLOPs, on CIFAR-10."""
 
+from functools import partial
+
 from cafenet.cli.process import tune_process
 from cafenet.design.scaling import Bases, scale
-from cafenet.design.trials import open_trials
+from cafenet.design.trials import Trials, open_trials
 from cafenet.pipeline.setup import Request
 from cafenet.recipes.reading import read_recipe
 from cafenet.runs.folder import RunFolder
-from experiments.harness import save_result, study_parser
+from experiments.harness import remembered, save_result, study_parser
 from flops.budget import parse_budget
 
-BUDGET = "410%"
-ALONE = {"depth": Bases(2, 1, 1), "width": Bases(1, 2**0.5, 1), "resolution": Bases(1, 1, 2**0.5)}
+BUDGET, SEEDS = parse_budget("410%"), 3
+BASES = {
+    "the grid's best": None,
+    "EfficientNet's bases": Bases(1.2, 1.1, 1.15),
+    "depth": Bases(2, 1, 1),
+    "width": Bases(1, 2**0.5, 1),
+    "resolution": Bases(1, 1, 2**0.5),
+}
+
+
+def tested(trials: Trials, model: str) -> list[float]:
+    data = trials.data_for(model)
+    return [trials.accuracy(model, data.train, data.test, seed) for seed in range(SEEDS)]
 
 
 def main() -> None:
-    parser = study_parser(__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
-    options = parser.parse_args()
+    options = study_parser(__doc__).parse_args()
     tune_process()
     request = Request(read_recipe("cifar10-scale") | {"data": options.data})
     with open_trials("scale", request, RunFolder(options.work / "cifar10-scale")) as trials:
-        budget = parse_budget(BUDGET)
-        members = {
-            name: scale(trials, bases, [], budget, None)["largest"] for name, bases in ALONE.items()
-        }
-        found = scale(trials, None, [0], budget, None)
-        save_result("compound_scaling", {"bases": found["bases"], "grid": found["grid"]})
-        for name, member in {
-            "base": found["family"][0],
-            "compound": found["largest"],
-            **members,
-        }.items():
-            data = trials.data_for(member["model"])
-            accuracies = [
-                trials.accuracy(member["model"], data.train, data.test, seed)
-                for seed in range(options.seeds)
-            ]
+        found = {name: scale(trials, bases, [0], BUDGET, None) for name, bases in BASES.items()}
+        searched = found["the grid's best"]
+        save_result("compound_scaling", {key: searched[key] for key in ("bases", "grid")})
+        members = {name: each["largest"] for name, each in found.items()}
+        for name, member in ({"base": searched["family"][0]} | members).items():
+            kept = options.work / "scaled" / f"{member['model']}.json"
+            accuracies = remembered(kept, partial(tested, trials, member["model"]))
             save_result("compound_scaling", {name: member | {"test_accuracy": accuracies}})
 
 

@@ -5,18 +5,26 @@ import io
 import json
 import platform
 import re
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from cafenet.cli.process import tune_process
 from cafenet.data.loading import load_data
 from cafenet.data.sets import Part
 from cafenet.files import write_bytes, write_json
+from cafenet.pipeline.job import Job, open_job
+from cafenet.pipeline.setup import Request
 from cafenet.progress import Progress
 from cafenet.recipes.schema import Recipe
+from cafenet.runs.folder import RunFolder
 from cafenet.runs.manifest import versions
 from cafenet.training.hardware import Hardware
 
@@ -64,6 +72,21 @@ def remembered(path: Path, compute: Callable[[], Any]) -> Any:
     if not path.exists():
         write_json(path, compute())
     return json.loads(path.read_text())
+
+
+def remembered_in_parallel(
+    folder: Path, tasks: Mapping[str, Callable[[], Any]], processes: int
+) -> dict[str, Any]:
+    """Small networks leave a GPU idle between launches, so several processes can share it."""
+    paths = [folder / f"{name}.json" for name in tasks]
+    with ProcessPoolExecutor(processes, get_context("spawn"), tune_process) as pool:
+        return dict(zip(tasks, pool.map(remembered, paths, tasks.values()), strict=True))
+
+
+@contextmanager
+def scratch_job(request: Request) -> Iterator[Job]:
+    with tempfile.TemporaryDirectory() as out, open_job(request, RunFolder(out), quiet=True) as job:
+        yield job
 
 
 def summary_of(network: dict[str, Any]) -> dict[str, Any]:

@@ -8,13 +8,12 @@ import numpy as np
 import torch
 
 import cafenet
-from experiments.channel_bench import BenchNet, read_table
+from experiments.channel_bench import BUDGET, BenchNet, read_table, true_accuracies
 from experiments.harness import save_result
 from search.choosing import STRATEGIES
 from search.space import Candidate, Limit, Space
 from search.strategy import run_search
 
-BUDGET = 54_260_736
 POPULATION, GENERATIONS, SEEDS = 20, 10, 10
 
 
@@ -22,10 +21,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", type=Path, help="a CSV file with key and accuracy_1 to accuracy_3")
     table = read_table(parser.parse_args().table)
-    truth = {
-        key: float(np.nanmean([row[f"accuracy_{run}"] for run in (1, 2, 3)]))
-        for key, row in table.items()
-    }
+    truth = true_accuracies(table)
     net = cafenet.Supernet(BenchNet(), torch.zeros(1, 3, 32, 32))
     quarters = [group.width // 4 for group in net.groups]
     # All networks within the budget: the usual band holds so few that any search exhausts it.
@@ -39,7 +35,8 @@ def main() -> None:
         return [truth["".join(map(str, np.array(each) // quarters))] for each in candidates]
 
     found = {}
-    for name, strategy in STRATEGIES.items():
+    for name in ("random", "evolution", "controller"):
+        strategy = STRATEGIES[name]
         searches = [
             sorted(run_search(strategy(space, POPULATION, seed), accuracies, GENERATIONS).values())
             for seed in range(SEEDS)

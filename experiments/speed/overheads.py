@@ -15,7 +15,7 @@ from cafenet.pipeline.goal import Goal
 from cafenet.pipeline.searching import Search, scorer_of
 from cafenet.pipeline.spaces import binned_space, named
 from cafenet.pipeline.stages import first_supernet
-from experiments.speed.turns import in_turns, peak_gb, scratch_job, spread
+from experiments.speed.turns import default_job, in_turns, peak_gb, spread
 from search.evolution import Evolution
 
 _POPULATION = 40
@@ -55,7 +55,7 @@ def _seconds(action: Callable[[], object]) -> float:
 def _proposal_shares(model: str, data: Path) -> dict[str, dict[str, float]]:
     """Breeding and repairing a candidate, against screening it, which is the least it gets."""
     shares = {}
-    with scratch_job(model, data, {}) as job:
+    with default_job(model, data, {}) as job:
         net, settings, min_ratio = (
             job.trainer.hardware.place(job.setup.net),
             job.setup.recipe.search,
@@ -95,14 +95,14 @@ def _train(data: Path, times: int) -> Iterator[float]:
         "images.max_validation": 12_500,
         "images.size": 16,
     }
-    with scratch_job("resnet20", data, settings) as job:
+    with default_job("resnet20", data, settings) as job:
         first_supernet(job)
         yield peak_gb()
 
 
 def _search(data: Path, times: int) -> Iterator[float]:
     tune_process()
-    with scratch_job("resnet20", data, {"search.generations": times, "images.size": 16}) as job:
+    with default_job("resnet20", data, {"search.generations": times, "images.size": 16}) as job:
         net = job.trainer.hardware.place(job.setup.net)
         Search(job, net, net.groups, job.setup.goal, job.setup.recipe.search, PurePath()).winner(
             "", []

@@ -20,7 +20,7 @@ from cafenet.pipeline.stages import first_supernet
 from cafenet.recipes.schema import SearchSettings
 from cafenet.training.objective import accuracy, mean_over
 from experiments.speed import peer
-from experiments.speed.turns import in_turns, scratch_job, spread
+from experiments.speed.turns import default_job, in_turns, spread
 from supernet.network import Supernet, Widths
 
 BUDGETS = {"resnet20": "25%", "vgg11": "10%", "mobilenet_v2_cifar": "8%"}
@@ -77,7 +77,7 @@ def winner(data: Path) -> dict[str, Any]:
         "images.validation_share": 1 / 3,
     }
     found = {}
-    with scratch_job("vgg11@0.25", split, settings) as job:
+    with default_job("vgg11@0.25", split, settings) as job:
         net = first_supernet(job)
         for name, each_job, each in (
             ("CafeNet", job, RACING),
@@ -128,7 +128,7 @@ def _sampled(job: Job) -> list[Widths]:
 
 def _whole_search(model: str, data: Path) -> Iterator[float]:
     tune_process()
-    with scratch_job(model, data, {"budget": BUDGETS[model]}) as job:
+    with default_job(model, data, {"budget": BUDGETS[model]}) as job:
         started = time.perf_counter()
         _search(job, job.setup.net, RACING, "racing")
         yield time.perf_counter() - started
@@ -136,7 +136,7 @@ def _whole_search(model: str, data: Path) -> Iterator[float]:
 
 def _textbook_candidates(model: str, data: Path) -> Iterator[float]:
     tune_process()
-    with scratch_job(model, data, {"budget": BUDGETS[model]}) as job:
+    with default_job(model, data, {"budget": BUDGETS[model]}) as job:
         plain = _as_textbook(job)
         scorer = scorer_of(plain, plain.trainer.hardware.place(job.setup.net), TEXTBOOK)
         for widths in _sampled(job):
@@ -150,7 +150,7 @@ def _peer_candidates(model: str, data: Path) -> Iterator[float]:
     from modelopt.torch.nas.patch import prep_for_eval
     from modelopt.torch.opt.utils import named_hparams
 
-    with scratch_job(model, data, {"budget": BUDGETS[model]}) as job, torch.no_grad():
+    with default_job(model, data, {"budget": BUDGETS[model]}) as job, torch.no_grad():
         supernet, device = peer.autonas_supernet(model, _FINE_RATIOS), job.trainer.hardware.device
         group_of = {layer: group.name for group in job.setup.net.groups for layer in group.layers}
         # Loaded once, as the peer keeps its calibration batches in a queue.

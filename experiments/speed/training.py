@@ -21,7 +21,7 @@ from cafenet.training.optimizer import Optimizer
 from cafenet.training.steps import PlainStep, Step
 from cafenet.training.supernet_steps import MinMinStep
 from experiments.speed import peer
-from experiments.speed.turns import in_turns, ratio, scratch_job, spread
+from experiments.speed.turns import default_job, in_turns, ratio, spread
 
 STEPS_PER_TURN = {"resnet20": 16, "vgg11": 6, "mobilenet_v2_cifar": 4}
 # At 128, three processes that train MobileNetV2 need over 20 GB.
@@ -98,7 +98,7 @@ def _seeds(model: str) -> Iterator[range]:
 
 def _plain_steps(model: str, data: Path) -> Iterator[float]:
     tune_process()
-    with scratch_job(model, data, {}) as job:
+    with default_job(model, data, {}) as job:
 
         def steady_step(seed: int) -> float:
             network = job.trainer.hardware.place(job.setup.net.extract(job.setup.net.sample(seed)))
@@ -113,7 +113,7 @@ def _plain_steps(model: str, data: Path) -> Iterator[float]:
 
 def _supernet_steps(model: str, data: Path, offset: int) -> Iterator[float]:
     tune_process()
-    with scratch_job(model, data, {"space.offset": offset}) as job:
+    with default_job(model, data, {"space.offset": offset}) as job:
         timed_step = _supernet_timer(job)
         for seeds in _seeds(model):
             yield float(np.mean([timed_step(seed) for seed in seeds]))
@@ -127,7 +127,7 @@ def _supernet_timer(job: Job) -> Callable[[int], float]:
 
 def _profiled_steps(model: str, data: Path) -> Iterator[dict[str, Any]]:
     tune_process()
-    with scratch_job(model, data, {"space.offset": 0}) as job:
+    with default_job(model, data, {"space.offset": 0}) as job:
         net, timed_step = job.setup.net, _supernet_timer(job)
         warm_up = range(WARM_UP * STEPS_PER_TURN[model])
         timed = range(len(warm_up), 2 * len(warm_up))
@@ -167,7 +167,7 @@ def _product_seconds(matrix: torch.Tensor) -> float:
 
 def _our_epochs(model: str, data: Path, widths: list[dict[str, int]]) -> Iterator[float]:
     tune_process()
-    with scratch_job(
+    with default_job(
         model,
         data,
         {"space.offset": 0, "supernet.epochs": 1, "supernet.batch_size": BATCH_SIZES[model]},
@@ -190,7 +190,7 @@ def _peer_epochs(
     model: str, data: Path, widths: list[dict[str, int]], tuned: bool
 ) -> Iterator[float]:
     """`tuned` gives the peer our precision, layout, allocator settings, batches and fused SGD."""
-    with scratch_job(model, data, {}) as job, ExitStack() as stack:
+    with default_job(model, data, {}) as job, ExitStack() as stack:
         hardware, images = job.trainer.hardware, STEPS_PER_TURN[model] * BATCH_SIZES[model]
         if tuned:
             tune_process()

@@ -2,17 +2,16 @@
 
 import multiprocessing
 import re
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from cafenet.pipeline.job import Job, open_job
+from cafenet.pipeline.job import Job
 from cafenet.pipeline.setup import Request
-from cafenet.runs.folder import RunFolder
+from experiments.harness import scratch_job
 
 Rival = Callable[[], Iterator[Any]]
 """A generator function. Each turn takes one measurement from it."""
@@ -53,12 +52,9 @@ def peak_gb() -> float:
     return round(int(kilobytes) * 1024 / 1e9, 2)
 
 
-@contextmanager
-def scratch_job(model: str, data: Path, settings: Mapping[str, Any]) -> Iterator[Job]:
+def default_job(model: str, data: Path, settings: Mapping[str, Any]) -> AbstractContextManager[Job]:
     """With the defaults of a run, and 5,000 validation images."""
-    request = Request({"images.validation_share": 0.2, **settings}, model, data)
-    with tempfile.TemporaryDirectory() as out, open_job(request, RunFolder(out), quiet=True) as job:
-        yield job
+    return scratch_job(Request({"images.validation_share": 0.2, **settings}, model, data))
 
 
 def _begin(rival: Rival) -> None:
