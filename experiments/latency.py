@@ -25,7 +25,8 @@ HELD_OUT = 20
 MOBILENET = (
     "model=mobilenet_v2_cifar@resolution=16 budget=latency=60% latency.runtime=onnxruntime "
     "latency.threads=1 images.validation_share=0.02 supernet.epochs=1 supernet.batch_size=64 "
-    "supernet.optimizer=muon supernet.decay=linear space.min_ratio=0.3 search.stages=1 "
+    "supernet.optimizer=muon supernet.lr=0.02 supernet.decay=linear "
+    "space.min_ratio=0.3 search.stages=1 "
     "search.population=10 search.generations=3 search.screen_batches=2 search.finalists=3"
 )
 

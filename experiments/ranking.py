@@ -44,6 +44,7 @@ SETTINGS: Flat = {
     "search.finalists": 20,
     "supernet.batch_size": 256,
     "supernet.epochs": 20,
+    "supernet.lr": 0.03,
 }
 VARIANTS: dict[str, Flat] = {
     "defaults": {},

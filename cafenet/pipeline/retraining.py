@@ -49,7 +49,7 @@ class Retrainer:
             step = self._step(trainer.hardware.place(network))
             trainer.train(phases[-1], network, step, setup.data.train, self._settings, seed)
             trainer.settle_statistics(network, setup.data.train, self._settings)
-            results.append(self._test(network))
+            results.append(self.test(network))
             networks.append(
                 Hardware(torch.device("cpu"), False, torch.contiguous_format).place(network)
             )
@@ -115,7 +115,7 @@ class Retrainer:
             )
         return PlainStep(network, loss)
 
-    def _test(self, network: nn.Module) -> dict[str, float]:
+    def test(self, network: nn.Module) -> dict[str, float]:
         """In fp32, as the user will run it."""
         setup, batcher = self._job.setup, self._job.trainer.batcher
         measures: dict[str, Measure | None] = {
