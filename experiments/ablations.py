@@ -4,7 +4,6 @@ Each variant is searched with several seeds on 40,000 training images. Its winne
 and judged on the other 10,000, so the test set has no say in any default.
 """
 
-import time
 from functools import partial
 from pathlib import Path
 from statistics import mean, stdev
@@ -15,12 +14,13 @@ from cafenet.pipeline.setup import Request
 from cafenet.pipeline.spaces import uniform_rival
 from cafenet.pipeline.stages import search_widths
 from cafenet.recipes.reading import Flat, read_recipe
+from cafenet.training.objective import mean_over
 from experiments.harness import (
     held_out_cifar,
+    parallel_study_parser,
     remembered_in_parallel,
     save_result,
     scratch_job,
-    study_parser,
 )
 
 
@@ -28,9 +28,13 @@ def epochs(first: int, later: int) -> Flat:
     return {"supernet.epochs": first, "supernet.later_epochs": later}
 
 
+PAPER: Flat = epochs(2, 2) | {"search.width_prior": 0.0}
 # The epochs even out the time, as far as whole epochs can.
 VARIANTS: dict[str, Flat] = {
-    "defaults": {},
+    "the paper's method": {},
+    "width prior": {"search.width_prior": 1.0},
+    "width prior of 4": {"search.width_prior": 4.0},
+    "width prior, half the epochs": {"search.width_prior": 1.0} | epochs(1, 1),
     "r = 0": {"space.offset": 0} | epochs(3, 3),
     "r = 2": {"space.offset": 2} | epochs(1, 1),
     "random pattern": {"supernet.pattern": "random"} | epochs(3, 3),
@@ -42,34 +46,27 @@ VARIANTS: dict[str, Flat] = {
     "sandwich": {"space.offset": 0, "supernet.sandwich": True} | epochs(1, 1),
     "accuracy as the score": {"search.metric": "accuracy"},
     "decay of unused channels": {"supernet.decay_unused": True},
+    "trained finalists": {"search.trained_finalists": 3} | epochs(1, 1),
 }
 
 
-def request_of(variant: str, seed: int, data: Path) -> Request:
-    settings = read_recipe("cifar10-quick") | epochs(2, 2) | {"seed": seed, "retrain.seeds": 1}
-    return Request(settings | VARIANTS.get(variant, {}), data=data)
-
-
 def retrained(variant: str, seed: int, data: Path) -> dict[str, Any]:
-    with scratch_job(request_of(variant, seed, data)) as job:
+    settings = read_recipe("cifar10-quick") | PAPER | {"seed": seed, "retrain.epochs": 7}
+    with scratch_job(Request(settings | VARIANTS.get(variant, {}), data=data)) as job:
+        setup, trainer = job.setup, job.trainer
         if variant == "uniform":
-            widths = uniform_rival(job.setup.net, job.setup.goal, load=1)
+            widths = uniform_rival(setup.net, setup.goal, load=1)
         else:
             widths = search_widths(job).winners[-1]["widths"]
-        return Retrainer(job).retrain(widths).summary
-
-
-def seconds(variant: str, data: Path) -> float:
-    with scratch_job(request_of(variant, 0, data)) as job:
-        started = time.perf_counter()
-        search_widths(job)
-        return time.perf_counter() - started
+        done = Retrainer(job).retrain(widths)
+        batches = trainer.batcher.plain(setup.data.test, 1000)
+        loss = mean_over(trainer.hardware.place(done.network), batches, setup.objective.loss(0))
+        return done.summary | {"loss": loss}
 
 
 def main() -> None:
-    parser = study_parser(__doc__)
+    parser = parallel_study_parser(__doc__)
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--processes", type=int, default=1)
     options = parser.parse_args()
     data, variants = held_out_cifar(options.data, options.work), ["uniform", *VARIANTS]
     tasks = {
@@ -85,6 +82,7 @@ def main() -> None:
         found[variant] = {
             "mean": round(mean(accuracies), 2),
             "deviation": round(stdev(accuracies), 2),
+            "mean loss": round(mean(network["loss"] for network in networks), 4),
             "accuracies": " ".join(map(str, accuracies)),
         }
     save_result("ablations", found)

@@ -43,6 +43,12 @@ def study_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def parallel_study_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = study_parser(description)
+    parser.add_argument("--processes", type=int, default=1, help="that share the device")
+    return parser
+
+
 def cifar_subset(source: str, work: Path, train: int, test: int = 10_000) -> Path:
     """A .npz of a seeded, stratified part of the training images, and the first test images."""
     path = work / f"cifar10-{train}-{test}.npz"

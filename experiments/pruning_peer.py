@@ -1,7 +1,8 @@
 """Torch-Pruning at the FLOPs and the wall time of `cifar10-quick`, with our data and our loop.
 
 It trains the model, prunes it by group norm, and fine-tunes it with each retraining seed. Its time
-is that of our supernet, search and one retraining, which `experiments.quick` must have measured.
+is that of our supernet, search and one retraining, as `experiments.quick --timed` measured it.
+Its first training is timed too, and needs the same idle machine and threads.
 """
 
 import copy
@@ -9,7 +10,6 @@ import json
 import math
 from bisect import bisect_left
 from functools import partial
-from statistics import mean
 from typing import Any
 
 import torch_pruning as tp
@@ -24,6 +24,7 @@ from cafenet.runs.folder import METRICS, RunFolder
 from cafenet.seeding import derive_seed
 from cafenet.training.steps import PlainStep
 from experiments.harness import RESULTS, save_result, study_parser
+from experiments.quick import SEEDS
 from supernet.recording import Inputs
 from supernet.tracing import dispatched_flops
 
@@ -63,10 +64,9 @@ def main() -> None:
     parser.add_argument("--ranking", choices=("local", "global"), default="local")
     options = parser.parse_args()
     tune_process()
-    ours = json.loads((RESULTS / "quick.json").read_text())
-    seeds = len(ours["searched"]["test_accuracy"])
-    retraining = ours["seconds"]["retrain"] / (2 * seeds)
-    allowed = ours["seconds"]["supernet"] + ours["seconds"]["search"] + retraining
+    ours = json.loads((RESULTS / "quick_timed.json").read_text())["seconds"]
+    retraining = ours["retrain"] / 2
+    allowed = ours["supernet"] + ours["search"] + retraining
     request = Request(read_recipe("cifar10-quick"), data=options.data)
     with open_job(request, RunFolder(options.work / f"pruning-peer-{options.epochs}")) as job:
         recipe, model = job.setup.recipe, copy.deepcopy(job.setup.model)
@@ -79,17 +79,21 @@ def main() -> None:
         least = bisect_left(ratios, True, key=lambda r: flops_of(job, cut(r)) <= budget["flops"])
         # Rounded up, in the peer's favour.
         epochs = math.ceil((allowed - spent) / retraining * recipe.retrain.epochs)
-        accuracies, seconds = [], []
-        for repeat in range(seeds):
+        accuracies = []
+        for repeat in range(SEEDS):
             network, seed = cut(ratios[least]), derive_seed(recipe.seed, "retrain", repeat)
-            seconds.append(spent + train(job, f"{options.ranking}-{repeat}", network, epochs, seed))
+            train(job, f"{options.ranking}-{repeat}", network, epochs, seed)
             accuracies.append(Retrainer(job).test(network)["test_accuracy"])
         widths = [layer.out_channels for layer in network.modules() if isinstance(layer, nn.Conv2d)]
         found = {
             "test_accuracy": accuracies,
             "flops": flops_of(job, network.cpu()),
             "widths": " ".join(map(str, widths)),
-            "seconds": {"its own": round(mean(seconds)), "ours": round(allowed)},
+            "seconds": {
+                "first training": round(spent),
+                "fine-tuning, at our pace": round(epochs * retraining / recipe.retrain.epochs),
+                "ours in all": round(allowed),
+            },
         }
     save_result("pruning_peer", {f"{options.ranking}, {options.epochs} + {epochs} epochs": found})
 

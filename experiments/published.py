@@ -1,20 +1,51 @@
-"""ResNet-20 or ResNet-56 at the FLOPs of a published result, by its recipe, shortened."""
+"""ResNet-20 and ResNet-56 at the FLOPs of published results, by their recipes, shortened."""
 
-import cafenet
-from experiments.harness import save_result, study_parser, summary_of
+from functools import partial
+from pathlib import Path
+from typing import Any
 
-SHORTER = {"supernet.epochs": 10, "supernet.later_epochs": 4, "search.generations": 8}
-RETRAINING_EPOCHS = {"resnet20": 80, "resnet56": 120}
+from cafenet.pipeline.job import open_job
+from cafenet.pipeline.retraining import Retrainer
+from cafenet.pipeline.setup import Request
+from cafenet.pipeline.spaces import uniform_rival
+from cafenet.pipeline.stages import search_widths
+from cafenet.recipes.reading import read_recipe
+from cafenet.runs.folder import RunFolder
+from experiments.harness import (
+    parallel_study_parser,
+    remembered_in_parallel,
+    save_result,
+    summary_of,
+)
+
+SHORTER = {"supernet.epochs": 6, "supernet.later_epochs": 3, "search.generations": 5}
+RETRAINING_EPOCHS = {"resnet20": 80, "resnet56": 100}
+ROLES = ("searched", "uniform")
+
+
+def retrained(model: str, role: str, data: str, work: Path) -> dict[str, Any]:
+    """The uniform network fills the budget, so that it need not wait for the search."""
+    settings = read_recipe(f"cifar10-{model}") | SHORTER
+    request = Request(settings | {"retrain.epochs": RETRAINING_EPOCHS[model]}, data=data)
+    with open_job(request, RunFolder(work / f"{model}-{role}")) as job:
+        if role == "uniform":
+            widths = uniform_rival(job.setup.net, job.setup.goal, load=1)
+        else:
+            widths = search_widths(job).winners[-1]["widths"]
+        return summary_of(Retrainer(job).retrain(widths).summary)
 
 
 def main() -> None:
-    parser = study_parser(__doc__)
-    parser.add_argument("model", choices=RETRAINING_EPOCHS)
+    parser = parallel_study_parser(__doc__)
+    parser.add_argument("models", nargs="+", choices=RETRAINING_EPOCHS)
     options = parser.parse_args()
-    recipe = f"cifar10-{options.model}"
-    settings = SHORTER | {"retrain.epochs": RETRAINING_EPOCHS[options.model]}
-    result = cafenet.run(recipe, data=options.data, out=options.work / recipe, settings=settings)
-    save_result(options.model, {role: summary_of(result[role]) for role in ("uniform", "searched")})
+    work = options.work / "published"
+    tasks = {
+        f"{model}, {role}": partial(retrained, model, role, options.data, work)
+        for model in options.models
+        for role in ROLES
+    }
+    save_result("published", remembered_in_parallel(work, tasks, options.processes))
 
 
 if __name__ == "__main__":

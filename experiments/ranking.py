@@ -4,18 +4,20 @@ import csv
 from collections.abc import Mapping
 from functools import partial
 from math import prod
-from pathlib import Path
+from pathlib import Path, PurePath
 from statistics import mean
 from typing import Any
 
 import numpy as np
 from scipy.stats import kendalltau
 
-from cafenet.pipeline.searching import scorer_of
+from cafenet.pipeline.job import Job, open_job
+from cafenet.pipeline.searching import Search, scorer_of
 from cafenet.pipeline.setup import Request
-from cafenet.pipeline.stages import search_widths
+from cafenet.pipeline.stages import first_supernet
 from cafenet.recipes.reading import Flat, read_recipe
-from cafenet.runs.folder import CANDIDATES
+from cafenet.recipes.schema import SearchSettings
+from cafenet.runs.folder import CANDIDATES, RunFolder
 from experiments.channel_bench import (
     BUDGET,
     BenchNet,
@@ -24,13 +26,8 @@ from experiments.channel_bench import (
     true_accuracies,
     widths_of,
 )
-from experiments.harness import (
-    RESULTS,
-    remembered_in_parallel,
-    save_result,
-    scratch_job,
-    study_parser,
-)
+from experiments.harness import RESULTS, parallel_study_parser, remembered_in_parallel, save_result
+from supernet.network import Supernet
 
 HALF = 300
 SETTINGS: Flat = {
@@ -42,13 +39,21 @@ SETTINGS: Flat = {
     "search.stages": 1,
     "search.generations": 6,
     "search.finalists": 20,
-    "supernet.batch_size": 256,
+    "search.screen_batches": 4,
     "supernet.epochs": 20,
+    # The recipe's rate is unstable for a classifier with a thousand inputs.
     "supernet.lr": 0.03,
 }
-VARIANTS: dict[str, Flat] = {
-    "defaults": {},
+# The epochs roughly even out the time.
+SUPERNETS: dict[str, Flat] = {
+    "min-min": {},
+    "random pattern": {"supernet.pattern": "random", "supernet.epochs": 30},
+    "r = 0": {"space.offset": 0, "supernet.epochs": 30},
+    "draws on the budget": {"supernet.budget_share": 0.5},
+    "sandwich": {"space.offset": 0, "supernet.sandwich": True, "supernet.epochs": 8},
 }
+SCORES: dict[str, Flat] = {"loss": {"width_prior": 0.0}, "loss and prior": {"width_prior": 1.0}}
+DEFAULTS = "min-min, loss and prior"
 
 
 def drawn_keys(table: Mapping[str, Mapping[str, float]]) -> tuple[list[str], list[str]]:
@@ -59,22 +64,33 @@ def drawn_keys(table: Mapping[str, Mapping[str, float]]) -> tuple[list[str], lis
     return anywhere, rng.choice(sorted({*band} - {*anywhere}), HALF, replace=False).tolist()
 
 
-def scored(settings: Flat, data: str, keys: list[str]) -> dict[str, Any]:
-    """The score that the search screens each of `keys` by, and the search's own top ten."""
-    request = Request(read_recipe("cifar10-resnet20") | SETTINGS | settings, BenchNet, data)
-    with scratch_job(request) as job:
-        net, search = search_widths(job).net, job.setup.recipe.search
-        scorer = scorer_of(job, net, search)
-        scores = {
-            key: scorer.score(widths_of(net, key), search.screen_batches, screening=True).value
-            for key in keys
+def rankings_of(supernet: str, data: str, work: Path, keys: list[str]) -> dict[str, Any]:
+    """For each score: what the search screens `keys` by, and the search's own top ten."""
+    settings = read_recipe("cifar10-resnet20") | SETTINGS | SUPERNETS[supernet]
+    with open_job(Request(settings, BenchNet, data), RunFolder(work / supernet), quiet=True) as job:
+        net, rankings = first_supernet(job), {}
+        searches = {
+            name: job.setup.recipe.search.model_copy(update=each) for name, each in SCORES.items()
         }
-        # A candidate that got further in the race is ahead of any that did not.
-        standing = {
-            key_of(net, line["widths"]): (line["batches"], line["score"])
-            for line in job.writer.read(lambda folder: folder.lines(CANDIDATES))
-        }
-        return {"scores": scores, "top ten": best_ten(standing)}
+        scorer, batches = scorer_of(job, net, searches["loss"]), SETTINGS["search.screen_batches"]
+        losses = {key: scorer.score(widths_of(net, key), batches, True).value for key in keys}
+        for name, search in searches.items():
+            prior = scorer_of(job, net, search).prior
+            rankings[f"{supernet}, {name}"] = {
+                "scores": {key: losses[key] + prior(widths_of(net, key)) for key in keys},
+                "top ten": searched_ten(job, net, search, PurePath(name)),
+            }
+        return rankings
+
+
+def searched_ten(job: Job, net: Supernet, settings: SearchSettings, home: PurePath) -> list[str]:
+    search = Search(job, net, net.groups, job.setup.goal, settings, home)
+    search.winner("Searching", [net.uniform(1.0)])
+    lines = job.writer.read(lambda folder: folder.lines(home / CANDIDATES))
+    # A candidate that got further in the race is ahead of any that did not.
+    return best_ten(
+        {key_of(net, each["widths"]): (each["batches"], each["score"]) for each in lines}
+    )
 
 
 def best_ten(scores: Mapping[str, Any]) -> list[str]:
@@ -82,17 +98,17 @@ def best_ten(scores: Mapping[str, Any]) -> list[str]:
 
 
 def main() -> None:
-    parser = study_parser(__doc__)
+    parser = parallel_study_parser(__doc__)
     parser.add_argument("table", type=Path, help="the table's CSV file")
-    parser.add_argument("--processes", type=int, default=1)
     options = parser.parse_args()
     table = read_table(options.table)
     truth, (anywhere, band) = true_accuracies(table), drawn_keys(table)
+    work = options.work / "ranking"
     tasks = {
-        name: partial(scored, settings, options.data, anywhere + band)
-        for name, settings in VARIANTS.items()
+        name: partial(rankings_of, name, options.data, work, anywhere + band) for name in SUPERNETS
     }
-    rankings = remembered_in_parallel(options.work / "ranking", tasks, options.processes)
+    done = remembered_in_parallel(work, tasks, options.processes)
+    rankings = {name: ranking for each in done.values() for name, ranking in each.items()}
     baselines: dict[str, dict[str, float]] = {
         "AutoSlim": {key: row["autoslim_score"] for key, row in table.items()},
         "FLOPs": {key: row["flops"] for key, row in table.items()},
@@ -117,7 +133,7 @@ def main() -> None:
     }
     save_result("ranking", found)
     with (RESULTS / "channel_bench_scores.csv").open("w", newline="") as file:
-        rows = sorted(rankings["defaults"]["scores"].items())
+        rows = sorted(rankings[DEFAULTS]["scores"].items())
         csv.writer(file, lineterminator="\n").writerows([("key", "score"), *rows])
 
 

@@ -22,9 +22,10 @@ def race(
     scores: Mapping[Candidate, float],
     rounds: Sequence[Round],
     score: Callable[[list[Candidate], int], Sequence[float]],
-) -> Candidate:
-    """Only scores of equal effort are ever compared."""
+) -> list[Candidate]:
+    """All candidates, best first. Only scores of equal effort are ever compared."""
+    ranked = sorted(scores, key=scores.__getitem__, reverse=True)
     for size, effort in rounds:
-        field = sorted(scores, key=scores.__getitem__, reverse=True)[:size]
-        scores = dict(zip(field, score(field, effort), strict=True))
-    return max(scores, key=scores.__getitem__)
+        scores = dict(zip(ranked[:size], score(ranked[:size], effort), strict=True))
+        ranked[:size] = sorted(scores, key=scores.__getitem__, reverse=True)
+    return ranked

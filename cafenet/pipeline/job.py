@@ -74,9 +74,8 @@ def open_job(request: Request, folder: RunFolder, quiet: bool = False) -> Iterat
 
         setup = set_up(request, progress, profile_of)
         recipe, manifest, data = setup.recipe, setup.manifest, setup.data
-        least_batch = min(
-            recipe.supernet.batch_size, recipe.retrain.batch_size, len(data.train) // 2
-        )
+        trainings = (recipe.supernet, recipe.retrain, recipe.trial)
+        least_batch = min(*(each.batch_size for each in trainings), len(data.train) // 2)
         if least_batch < 2 * ranks.size:
             raise InputError(f"Batches of {least_batch} leave fewer than 2 images for each rank.")
 

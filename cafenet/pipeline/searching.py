@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from cafenet.errors import InputError
+from cafenet.pipeline.finalists import trained_score
 from cafenet.pipeline.goal import Goal
 from cafenet.pipeline.job import Job
-from cafenet.pipeline.scoring import Scorer
+from cafenet.pipeline.scoring import Score, Scorer
 from cafenet.pipeline.search_log import ScoreLog, TimingLog
-from cafenet.pipeline.spaces import binned_space, named
+from cafenet.pipeline.spaces import binned_space, named, uniform_rival
 from cafenet.recipes.schema import SearchSettings
 from cafenet.seeding import derive_seed
 from cafenet.training.objective import Measure, accuracy, guarded
@@ -34,20 +35,20 @@ Found = dict[str, Any]
 """Widths with their costs, their best pattern and its score."""
 
 
-def scorer_of(job: Job, net: Supernet, settings: SearchSettings) -> Scorer:
-    objective, trainer = job.setup.objective, job.trainer
+def measure_of(job: Job, settings: SearchSettings) -> Measure:
+    """Higher is better."""
+    objective = job.setup.objective
+    if settings.metric == "accuracy":
+        return guarded(objective.own_metric) if objective.own_metric else accuracy
     loss = objective.loss(job.setup.recipe.supernet.label_smoothing)
-    measures: dict[str, Measure] = {
-        "accuracy": guarded(objective.own_metric) if objective.own_metric else accuracy,
-        "loss": lambda outputs, labels: -loss(outputs, labels),
-    }
+    return lambda outputs, labels: -loss(outputs, labels)
+
+
+def scorer_of(job: Job, net: Supernet, settings: SearchSettings) -> Scorer:
+    measure, trainer = measure_of(job, settings), job.trainer
+    min_ratio = job.setup.recipe.space.min_ratio
     return Scorer(
-        net,
-        measures[settings.metric],
-        settings,
-        *job.search_parts,
-        trainer.hardware,
-        trainer.batcher,
+        net, measure, settings, *job.search_parts, trainer.hardware, trainer.batcher, min_ratio
     )
 
 
@@ -86,10 +87,14 @@ class Search:
             field = (
                 self._fast_enough(starts, timings) if timings else self._screen(self._goal, starts)
             )
-            winner = race(
+            ranked = race(
                 field, rounds, lambda field, batches: self._objective(field, batches, False)
             )
-        found = self._found(winner) | ({"latency": timings.latency(winner)} if timings else {})
+        found = self._found(ranked[0])
+        if is_final and settings.trained_finalists:
+            found = self._best_trained(ranked[: settings.trained_finalists], timings)
+        if timings:
+            found["latency"] = timings.latency(tuple(found["widths"].values()))
         self._announce(found, is_timed=bool(timings))
         return found
 
@@ -159,14 +164,33 @@ class Search:
         return {each: scores[each] for each in scores if space.load(space.nearest(each)) <= 1}
 
     def _objective(self, candidates: list[Candidate], batches: int, screening: bool) -> list[float]:
-        flops, exponent = self._goal.models["flops"], self._settings.flops_exponent
+        scores = self._log.score(candidates, batches, screening)
+        return list(map(self._weighted, scores, candidates))
+
+    def _weighted(self, score: float, candidate: Candidate) -> float:
         # Another target would scale all objectives alike, so any will do without a limit on FLOPs.
         target = self._goal.limits.get("flops", self._job.setup.manifest["base"]["flops"])
-        scores = zip(candidates, self._log.score(candidates, batches, screening), strict=True)
-        return [cost_weighted(score, flops(each), target, exponent) for each, score in scores]
+        flops = self._goal.models["flops"](candidate)
+        return cost_weighted(score, flops, target, self._settings.flops_exponent)
 
-    def _found(self, candidate: Candidate) -> Found:
-        score = self._log.latest[candidate]
+    def _best_trained(self, finalists: list[Candidate], timings: TimingLog | None) -> Found:
+        """The uniform network joins them, unless it leaves too much of the budget unused."""
+        job, goal, net = self._job, self._goal, self._job.setup.net
+        uniform = tuple(uniform_rival(net, goal, load=1).values())
+        is_too_slow = timings and timings.latency(uniform) > goal.limits["latency"]
+        if goal.load(uniform) >= min(BAND, goal.load(finalists[0])) and not is_too_slow:
+            finalists = list(dict.fromkeys([*finalists, uniform]))
+        measure = measure_of(job, self._settings)
+        scores = {
+            each: trained_score(job, named(net, each), measure, self._settings.batch_size)
+            for each in finalists
+        }
+        best = max(scores, key=lambda each: self._weighted(scores[each], each))
+        trained = [{"widths": named(net, each), "score": score} for each, score in scores.items()]
+        return self._found(best, Score(scores[best], pattern=0)) | {"finalists": trained}
+
+    def _found(self, candidate: Candidate, score: Score | None = None) -> Found:
+        score = score or self._log.latest[candidate]
         return {
             "widths": named(self._job.setup.net, candidate),
             **self._goal.costs(candidate),

@@ -223,7 +223,7 @@ def _check_backward(net: Supernet, example: torch.Tensor) -> None:
 
 
 def _check_small_images(recipe: Recipe, model: nn.Module, example: torch.Tensor) -> None:
-    for section in ("supernet", "retrain"):
+    for section in ("supernet", "retrain", "trial"):
         if getattr(recipe, section).small_images:
             problem = f"{recipe.model} takes no smaller images, so set {section}.small_images=0"
             with as_input_error(problem, Exception), torch.no_grad():

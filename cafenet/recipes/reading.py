@@ -88,6 +88,10 @@ def validate(settings: Flat) -> Recipe:
         raise InputError("search.flops_exponent weighs an accuracy. Set search.metric=accuracy.")
     if recipe.retrain.distill and not recipe.weights:
         raise InputError("retrain.distill needs a trained original to learn from. Give `weights`.")
+    if recipe.search.trained_finalists and recipe.retrain.inherit:
+        raise InputError(
+            "search.trained_finalists trains from scratch, so it needs retrain.inherit=false."
+        )
     return recipe
 
 

@@ -130,6 +130,9 @@ class SearchSettings(Settings):
     """How beta falls in between."""
     metric: Literal["loss", "accuracy"] = "loss"
     """What ranks candidates. A run's own metric takes the place of accuracy."""
+    width_prior: float = Field(default=0.0, ge=0, le=100)
+    """Weight of the belief that doubling any group gains the same. At 1 it counts as much as what
+    the supernet measures, and at 0 a score is that measure alone."""
     flops_exponent: float = Field(default=0.0, ge=-1, le=0)
     """w of the objective accuracy * (FLOPs / target)^w; EfficientNet's is -0.07. Unless it is 0,
     candidates may lie anywhere below the budget."""
@@ -143,6 +146,9 @@ class SearchSettings(Settings):
     """Racing: the batches that every candidate sees."""
     finalists: int = Field(default=8, ge=1, le=10_000)
     """Racing: the candidates that go on to more images."""
+    trained_finalists: int = Field(default=0, ge=0, le=100)
+    """Train so many of the last stage's best, and the uniform network, from scratch by the `trial`
+    settings. The best on the validation images wins."""
     calibration_batches: int = Field(default=20, ge=1)
     """Exhaustive: the training batches that give a pattern's batch-norm statistics."""
 
@@ -166,7 +172,7 @@ class RetrainSettings(TrainingSettings):
 
 class TrialSettings(TrainingSettings):
     epochs: int = Field(default=10, ge=1, le=100_000)
-    """Of each candidate of `cafenet scale` and `cafenet cells`."""
+    """Of each candidate of `cafenet scale` and `cafenet cells`, and of each trained finalist."""
 
 
 class Target(Settings):

@@ -79,6 +79,7 @@ def _unstarted_keys(folder: RunFolder, settings: Flat) -> list[str]:
         # Scores outlive a deleted checkpoint, and would pass for those of the next supernet.
         "supernet": "supernet" in trained or has_scores or bool(folder.searches()),
         "search": has_scores,
+        "trial": "search" in trained or folder.manifest()["identity"]["command"] != "run",
         "retrain": "retrain" in trained,
     }
     return [

@@ -182,6 +182,6 @@ def _diverged(what: str, name: str, step: int, epoch: int) -> TrainingDiverged:
     kept = f"The checkpoint of epoch {epoch} is kept. " if epoch else ""
     return TrainingDiverged(
         f"{what} became NaN or infinite at step {step} (epoch {epoch + 1}) of {name}. {kept}"
-        "Lower the learning rate (supernet.lr or retrain.lr), lengthen the warm-up, "
+        "Lower the learning rate (supernet.lr, retrain.lr or trial.lr), lengthen the warm-up, "
         "or set precision=fp32."
     )

@@ -52,4 +52,6 @@ def efficientnet(
         stages.append(MBConvConfig(expansion, kernel, stride, inputs, channels, blocks, **scaling))
         inputs = channels
     model = EfficientNet(stages, member.dropout, num_classes=num_classes)
+    # torchvision's weights grow as the classes get fewer: with ten, the first loss is above 6.
+    model.classifier[-1].reset_parameters()
     return restem(model, in_channels, stride=1 if is_cifar else 2)

@@ -27,5 +27,5 @@ def test_racing_halves_the_field_and_doubles_the_effort():
 def test_more_effort_overturns_a_lucky_first_score():
     first = {(1,): 0.9, (2,): 0.8, (3,): 0.1}
     truth = {(1,): 0.5, (2,): 0.7, (3,): 1.0}
-    winner = race(first, [(2, 10)], lambda field, effort: [truth[each] for each in field])
-    assert winner == (2,)
+    ranked = race(first, [(2, 10)], lambda field, effort: [truth[each] for each in field])
+    assert ranked == [(2,), (1,), (3,)]

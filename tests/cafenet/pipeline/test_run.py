@@ -138,3 +138,24 @@ def test_a_compiled_retraining_gives_the_same_weights(finished, stripes, tmp_pat
     cafenet.run(TINY, data=stripes, out="a", settings={"retrain.compile": True}, quiet=True)
     assert len(graphs) == 2
     assert outcome_of(tmp_path / "a") == outcome_of(finished)
+
+
+def test_the_trained_finalist_with_the_best_score_wins_and_uniform_is_one(stripes):
+    settings = {"search.stages": 1, "search.trained_finalists": 2, "retrain.epochs": 1}
+    result = cafenet.run(TINY, data=stripes, out="a", settings=settings, quiet=True)
+    finalists = result["stages"][0]["finalists"]
+    net = cafenet.Supernet(cafenet.create_model("vgg11@0.0625", 3), torch.zeros(1, 3, 8, 8))
+    assert finalists[2]["widths"] == uniform_rival(net, Goal.of(net, result["budget"]), load=1)
+    assert len({each["score"] for each in finalists}) == 3
+    assert result["searched"]["widths"] == max(finalists, key=lambda each: each["score"])["widths"]
+
+
+def test_an_efficientnet_is_searched_at_its_own_flops_from_a_wider_supernet(cli, stripes):
+    options = ["model=efficientnet_b0@depth=0.25,width=0.25", "budget=100%", "space.widen=1.5"]
+    options += ["search.stages=1", "supernet.epochs=1", "search.generations=1"]
+    cli("train", TINY, "--data", stripes, "--out", "a", *(f"--set={each}" for each in options))
+    winner, base = cafenet.search("a", quiet=True)["winner"], RunFolder("a").manifest()["base"]
+    assert 0.95 <= winner["flops"] / base["flops"] <= 1
+    tried = [line["widths"] for line in RunFolder("a").lines(CANDIDATES)]
+    assert any(each[name] > width for each in tried for name, width in base["widths"].items())
+    assert RunFolder("a").lines(METRICS)[0]["loss"] < 3
