@@ -72,7 +72,8 @@ def rankings_of(supernet: str, data: str, work: Path, keys: list[str]) -> dict[s
         searches = {
             name: job.setup.recipe.search.model_copy(update=each) for name, each in SCORES.items()
         }
-        scorer, batches = scorer_of(job, net, searches["loss"]), SETTINGS["search.screen_batches"]
+        scorer = scorer_of(job, net, searches["loss"])
+        batches = min(searches["loss"].screen_batches, scorer.batch_count)
         losses = {key: scorer.score(widths_of(net, key), batches, True).value for key in keys}
         for name, search in searches.items():
             prior = scorer_of(job, net, search).prior
