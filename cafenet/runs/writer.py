@@ -130,6 +130,7 @@ class RunWriter:
 
     @_on_leader
     def append_lines(self, name: PurePath, records: list[dict[str, Any]]) -> None:
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
         with (self.path / name).open("ab") as log:
             log.write(b"".join(map(_encoded, records)))
 
