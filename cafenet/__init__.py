@@ -1,4 +1,4 @@
-"""Search the per-layer widths of a PyTorch network under a FLOPs budget.
+"""Search the per-layer widths of a PyTorch network under a budget.
 
 The names in `__all__` are the whole public interface. They load on first use, so that the
 command line starts without torch.

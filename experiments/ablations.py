@@ -1,14 +1,16 @@
 """Which parts of the method earn their cost: `cifar10-quick` with one change at a time.
 
-Each variant is searched with several seeds on 40,000 training images. Its winners are retrained,
-and judged on the other 10,000, so the test set has no say in any default.
+Each variant is searched with several seeds on part of the training images. Its winners are
+retrained, and judged on 10,000 others, so the test set has no say in any default.
 """
 
+import time
 from functools import partial
 from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
+from cafenet.cli.actions import overrides
 from cafenet.pipeline.retraining import Retrainer
 from cafenet.pipeline.setup import Request
 from cafenet.pipeline.spaces import uniform_rival
@@ -50,27 +52,30 @@ VARIANTS: dict[str, Flat] = {
 }
 
 
-def retrained(variant: str, seed: int, data: Path) -> dict[str, Any]:
-    settings = read_recipe("cifar10-quick") | PAPER | {"seed": seed, "retrain.epochs": 7}
+def retrained(variant: str, seed: int, data: Path, given: Flat) -> dict[str, Any]:
+    settings = read_recipe("cifar10-quick") | PAPER | {"seed": seed, "retrain.epochs": 7} | given
     with scratch_job(Request(settings | VARIANTS.get(variant, {}), data=data)) as job:
         setup, trainer = job.setup, job.trainer
+        started = time.perf_counter()
         if variant == "uniform":
             widths = uniform_rival(setup.net, setup.goal, load=1)
         else:
             widths = search_widths(job).winners[-1]["widths"]
-        done = Retrainer(job).retrain(widths)
+        seconds, done = time.perf_counter() - started, Retrainer(job).retrain(widths)
         batches = trainer.batcher.plain(setup.data.test, 1000)
         loss = mean_over(trainer.hardware.place(done.network), batches, setup.objective.loss(0))
-        return done.summary | {"loss": loss}
+        return done.summary | {"loss": loss, "seconds": seconds}
 
 
 def main() -> None:
     parser = parallel_study_parser(__doc__)
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--images", type=int, default=40_000, help="to search and retrain on")
     options = parser.parse_args()
-    data, variants = held_out_cifar(options.data, options.work), ["uniform", *VARIANTS]
+    data, given = held_out_cifar(options.data, options.work, options.images), overrides(options.set)
+    variants = ["uniform", *VARIANTS]
     tasks = {
-        f"{variant}, {seed}": partial(retrained, variant, seed, data)
+        f"{variant}, {seed}": partial(retrained, variant, seed, data, given)
         for seed in range(options.seeds)
         for variant in variants
     }
@@ -83,9 +88,10 @@ def main() -> None:
             "mean": round(mean(accuracies), 2),
             "deviation": round(stdev(accuracies), 2),
             "mean loss": round(mean(network["loss"] for network in networks), 4),
+            "seconds to search": round(mean(network["seconds"] for network in networks)),
             "accuracies": " ".join(map(str, accuracies)),
         }
-    save_result("ablations", found)
+    save_result("ablations", found | {"images": options.images, "settings": given})
 
 
 if __name__ == "__main__":

@@ -46,6 +46,9 @@ def study_parser(description: str | None) -> argparse.ArgumentParser:
 def parallel_study_parser(description: str | None) -> argparse.ArgumentParser:
     parser = study_parser(description)
     parser.add_argument("--processes", type=int, default=1, help="that share the device")
+    parser.add_argument(
+        "--set", action="append", metavar="KEY=VALUE", help="a setting for all of its runs"
+    )
     return parser
 
 
@@ -58,11 +61,12 @@ def cifar_subset(source: str, work: Path, train: int, test: int = 10_000) -> Pat
     return path
 
 
-def held_out_cifar(source: str, work: Path) -> Path:
-    """The training images alone, with 10,000 as the test part, for choosing among settings."""
-    path = work / "cifar10-held-out.npz"
+def held_out_cifar(source: str, work: Path, train: int) -> Path:
+    """Training images alone, with 10,000 as the test part, for choosing among settings."""
+    path = work / f"cifar10-{train}-held-out.npz"
     if not path.exists():
-        _save_npz(path, *load_data(source, Recipe(), Progress()).train.split(10_000, seed=1))
+        rest, held_out = load_data(source, Recipe(), Progress()).train.split(10_000, seed=1)
+        _save_npz(path, rest.split(train, seed=0)[1] if train < len(rest) else rest, held_out)
     return path
 
 

@@ -4,12 +4,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from cafenet.cli.actions import overrides
 from cafenet.pipeline.job import open_job
 from cafenet.pipeline.retraining import Retrainer
 from cafenet.pipeline.setup import Request
 from cafenet.pipeline.spaces import uniform_rival
 from cafenet.pipeline.stages import search_widths
-from cafenet.recipes.reading import read_recipe
+from cafenet.recipes.reading import Flat, read_recipe
 from cafenet.runs.folder import RunFolder
 from experiments.harness import (
     parallel_study_parser,
@@ -23,10 +24,10 @@ RETRAINING_EPOCHS = {"resnet20": 80, "resnet56": 100}
 ROLES = ("searched", "uniform")
 
 
-def retrained(model: str, role: str, data: str, work: Path) -> dict[str, Any]:
+def retrained(model: str, role: str, data: str, work: Path, given: Flat) -> dict[str, Any]:
     """The uniform network fills the budget, so that it need not wait for the search."""
     settings = read_recipe(f"cifar10-{model}") | SHORTER
-    request = Request(settings | {"retrain.epochs": RETRAINING_EPOCHS[model]}, data=data)
+    request = Request(settings | {"retrain.epochs": RETRAINING_EPOCHS[model]} | given, data=data)
     with open_job(request, RunFolder(work / f"{model}-{role}")) as job:
         if role == "uniform":
             widths = uniform_rival(job.setup.net, job.setup.goal, load=1)
@@ -39,13 +40,14 @@ def main() -> None:
     parser = parallel_study_parser(__doc__)
     parser.add_argument("models", nargs="+", choices=RETRAINING_EPOCHS)
     options = parser.parse_args()
-    work = options.work / "published"
+    work, given = options.work / "published", overrides(options.set)
     tasks = {
-        f"{model}, {role}": partial(retrained, model, role, options.data, work)
+        f"{model}, {role}": partial(retrained, model, role, options.data, work, given)
         for model in options.models
         for role in ROLES
     }
-    save_result("published", remembered_in_parallel(work, tasks, options.processes))
+    done = remembered_in_parallel(work, tasks, options.processes)
+    save_result("published", done | {"settings": given})
 
 
 if __name__ == "__main__":

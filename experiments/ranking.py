@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import kendalltau
 
+from cafenet.cli.actions import overrides
 from cafenet.pipeline.job import Job, open_job
 from cafenet.pipeline.searching import Search, scorer_of
 from cafenet.pipeline.setup import Request
@@ -64,9 +65,11 @@ def drawn_keys(table: Mapping[str, Mapping[str, float]]) -> tuple[list[str], lis
     return anywhere, rng.choice(sorted({*band} - {*anywhere}), HALF, replace=False).tolist()
 
 
-def rankings_of(supernet: str, data: str, work: Path, keys: list[str]) -> dict[str, Any]:
+def rankings_of(
+    supernet: str, data: str, work: Path, keys: list[str], given: Flat
+) -> dict[str, Any]:
     """For each score: what the search screens `keys` by, and the search's own top ten."""
-    settings = read_recipe("cifar10-resnet20") | SETTINGS | SUPERNETS[supernet]
+    settings = read_recipe("cifar10-resnet20") | SETTINGS | SUPERNETS[supernet] | given
     with open_job(Request(settings, BenchNet, data), RunFolder(work / supernet), quiet=True) as job:
         net, rankings = first_supernet(job), {}
         searches = {
@@ -101,12 +104,14 @@ def best_ten(scores: Mapping[str, Any]) -> list[str]:
 def main() -> None:
     parser = parallel_study_parser(__doc__)
     parser.add_argument("table", type=Path, help="the table's CSV file")
+    parser.add_argument("--supernets", nargs="+", choices=SUPERNETS, default=[*SUPERNETS])
     options = parser.parse_args()
     table = read_table(options.table)
     truth, (anywhere, band) = true_accuracies(table), drawn_keys(table)
-    work = options.work / "ranking"
+    work, given = options.work / "ranking", overrides(options.set)
     tasks = {
-        name: partial(rankings_of, name, options.data, work, anywhere + band) for name in SUPERNETS
+        name: partial(rankings_of, name, options.data, work, anywhere + band, given)
+        for name in options.supernets
     }
     done = remembered_in_parallel(work, tasks, options.processes)
     rankings = {name: ranking for each in done.values() for name, ranking in each.items()}
@@ -132,7 +137,7 @@ def main() -> None:
         }
         for name, ranking in rankings.items()
     }
-    save_result("ranking", found)
+    save_result("ranking", found | {"settings": given})
     with (RESULTS / "channel_bench_scores.csv").open("w", newline="") as file:
         rows = sorted(rankings[DEFAULTS]["scores"].items())
         csv.writer(file, lineterminator="\n").writerows([("key", "score"), *rows])

@@ -9,7 +9,7 @@ import typer
 from cafenet.errors import InputError, TrainingDiverged
 
 app = typer.Typer(
-    help="Search the per-layer widths of a PyTorch network under a FLOPs budget. "
+    help="Search the per-layer widths of a PyTorch network under a budget. "
     "One FLOP is one multiply-add.",
     no_args_is_help=True,
     add_completion=False,

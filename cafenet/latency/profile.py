@@ -70,6 +70,11 @@ def find_profile(
     """For a latency budget: the copy that a search has `stored`, the user's file, or a new one."""
     settings = recipe.latency
     if "latency" not in parse_budget(recipe.budget):
+        if settings.profile:
+            raise InputError(
+                f"The budget limits no latency, so the profile {settings.profile} would go unused. "
+                "Give a budget such as latency=60%."
+            )
         return None
     kept = read_profile(stored, net, example) if stored.exists() else None
     if not settings.profile or (kept and not Path(settings.profile).exists()):
@@ -77,8 +82,8 @@ def find_profile(
     given = read_profile(Path(settings.profile), net, example)
     if kept and kept != given:
         raise InputError(f"{settings.profile} is not the profile that was begun with, {stored}.")
-    for name, field in Target.model_fields.items():
-        if (asked := getattr(settings, name)) not in (field.default, getattr(given.target, name)):
+    for name in sorted(settings.model_fields_set & Target.model_fields.keys()):
+        if (asked := getattr(settings, name)) not in (None, getattr(given.target, name)):
             raise InputError(
                 f"latency.{name} is {asked}, but {settings.profile} is for "
                 f"{describe_target(given.target)}."

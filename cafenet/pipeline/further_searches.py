@@ -14,20 +14,26 @@ from cafenet.pipeline.job import Job
 from cafenet.pipeline.searching import Found, Search
 from cafenet.pipeline.setup import Request, named_settings
 from cafenet.pipeline.stages import first_supernet
-from cafenet.recipes.reading import Flat, flatten, validate
+from cafenet.recipes.reading import Flat, stored_settings, validate
 from cafenet.recipes.schema import Recipe
 from cafenet.runs import FORMAT
 from cafenet.runs.folder import FRONT, PROFILE, SEARCH, RunFolder, search_home
-from flops.budget import format_count, parse_budget
+from flops.budget import format_costs, format_count, parse_budget
 
 OWN_KEYS = ("budget", "search.", "latency.")
 """Settings that a further search takes for itself, and that leave the run's as they are."""
+
+_KEYS_OF_STAGES = ("search.stages", "search.first_bin_size", "search.bin_schedule")
 
 
 def search_further(job: Job, settings: Flat, is_front: bool) -> dict[str, Found]:
     """The networks found, by name. A front reaches up to its budget, or to the widest network."""
     settings = named_settings(Request(settings))
-    recipe = validate(flatten(job.setup.recipe.model_dump()) | settings)
+    if unused := [key for key in _KEYS_OF_STAGES if key in settings]:
+        raise InputError(f"A further search has a single stage, so it takes no {unused[0]}.")
+    # A new profile brings its own target, whatever the run's was.
+    replaced = {"latency"} if "latency.profile" in settings else None
+    recipe = validate(stored_settings(job.setup.recipe.model_dump(exclude=replaced)) | settings)
     if is_front and recipe.search.strategy == "greedy":
         raise InputError("Greedy slimming finds no front. Set another search.strategy.")
     identity = {
@@ -53,13 +59,14 @@ def search_further(job: Job, settings: Flat, is_front: bool) -> dict[str, Found]
         for network, found in networks.items():
             job.writer.write_json(search_home(name) / f"{network}.json", found["widths"])
         job.writer.write_json(search_home(name) / SEARCH, record | {"networks": networks})
-    if is_front:
-        job.writer.write_bytes(FRONT, _as_csv(networks))
+    for path in (search_home(name) / FRONT, FRONT) if is_front else ():
+        job.writer.write_bytes(path, _as_csv(networks))
     return networks
 
 
 def _search(job: Job, recipe: Recipe, goal: Goal, name: str, is_front: bool) -> dict[str, Found]:
     net = first_supernet(job)
+    job.trainer.progress.say(f"This search has its own budget: {format_costs(goal.limits)}.")
     # The patterns keep the bins that they were trained with; only the grid of widths is finer.
     groups = net._binned(recipe.search.last_bin_size, goal.bin_prices(recipe.search.bins))
     search = Search(job, net, groups, goal, recipe.search, search_home(name))

@@ -20,7 +20,7 @@ from cafenet.pipeline.setup import (
     set_up,
 )
 from cafenet.progress import Progress
-from cafenet.recipes.reading import flatten, validate
+from cafenet.recipes.reading import stored_settings, validate
 from cafenet.recipes.schema import Recipe
 from cafenet.runs.folder import MANIFEST, PROFILE, RunFolder
 from cafenet.runs.manifest import refuse_other_run
@@ -106,7 +106,7 @@ def reopen_job(
 
 def continuing(folder: RunFolder, request: Request) -> Request:
     """The stored run's settings, under those of `request`. Devices are chosen anew."""
-    stored = flatten(folder.width_run()["recipe"])
+    stored = stored_settings(folder.width_run()["recipe"])
     settings = {
         key: value for key, value in stored.items() if not key.endswith("device")
     } | request.settings

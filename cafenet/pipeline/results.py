@@ -70,11 +70,11 @@ def _compare(job: Job, subject: Subject, stored_as: str) -> dict[str, Any]:
         job.writer.save_network(names.get(role, role), trained[role].network, _card(job, widths))
     networks = {role: each.network for role, each in trained.items()}
     timed = job.trainer.ranks.from_leader(lambda: _latencies(job, subject, networks))
-    costs = goal.costs(list(subject.widths.values()))
-    if goal.profile and goal.profile.is_of_this_machine():
-        costs["latency"] = (
-            goal.profile.base_ms * timed["latency_ms"]["searched"] / timed["latency_ms"]["base"]
-        )
+    costs, profile = goal.costs(list(subject.widths.values())), goal.profile
+    is_timed = profile and profile.is_of_this_machine()
+    if profile and is_timed:
+        times = timed["latency_ms"]
+        costs["latency"] = profile.base_ms * times["searched"] / times["base"]
     return {
         "name": subject.name,
         "widths_from": subject.origin,
@@ -82,6 +82,7 @@ def _compare(job: Job, subject: Subject, stored_as: str) -> dict[str, Any]:
         "budget_used": {name: round(costs[name] / limit, 4) for name, limit in goal.limits.items()},
         **{role: each.summary for role, each in trained.items()},
         **timed,
+        "predicted_for": describe_target(profile.target) if profile and not is_timed else None,
     }
 
 

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from cafenet.errors import InputError, as_input_error, did_you_mean
 from cafenet.files import read_text
-from cafenet.recipes.schema import KEYS, SECTIONS, Recipe
+from cafenet.recipes.schema import KEYS, SECTIONS, LatencySettings, Recipe
 from flops.budget import parse_budget
 
 BUNDLED = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
@@ -30,6 +30,12 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> Flat:
             value = os.fspath(value) if isinstance(value, os.PathLike) else value
             flat[f"{prefix}{key}"] = list(value) if isinstance(value, tuple) else value
     return flat
+
+
+def stored_settings(recipe: Mapping[str, Any]) -> Flat:
+    """Without the latency's defaults, which would pass for demands on a profile."""
+    defaults = flatten(LatencySettings().model_dump(), "latency.").items()
+    return dict(item for item in flatten(recipe).items() if item not in defaults)
 
 
 def read_recipe(source: str | os.PathLike[str]) -> Flat:

@@ -6,7 +6,7 @@ from typing import Any
 
 from scipy import stats
 
-from flops.budget import format_count
+from flops.budget import format_costs, format_count
 
 _MEASURES = {
     "test_accuracy": "test accuracy",
@@ -26,7 +26,7 @@ def comparison_table(result: dict[str, Any]) -> list[list[str]]:
             *(_measured(result[role], key) for key in measures),
             format_count(result[role]["flops"]),
             format_count(result[role]["params"]),
-            f"{result['latency_ms'][role]:.2f} ms",
+            format_costs({"latency": result["latency_ms"][role]}),
         ]
         for role in ("base", "uniform", "searched")
     ]
@@ -39,7 +39,18 @@ def verdict(result: dict[str, Any], test_images: int) -> str:
         for name, share in result["budget_used"].items()
         if share > 1
     ]
-    return _against_uniform(result, test_images) + "".join(excesses)
+    return _against_uniform(result, test_images) + "".join(excesses) + _prediction(result)
+
+
+def _prediction(result: dict[str, Any]) -> str:
+    if "latency" not in result["budget"] or not result.get("predicted_for"):
+        return ""
+    limit = result["budget"]["latency"]
+    return (
+        f" The limit of {limit:.4g} ms is for another machine ({result['predicted_for']}), where "
+        f"{result['budget_used']['latency']:.1%} of it is predicted. The times in the table are "
+        "this machine's."
+    )
 
 
 def _against_uniform(result: dict[str, Any], test_images: int) -> str:

@@ -96,7 +96,7 @@ class RunWriter:
         write_json(self.path / name, content)
 
     @_on_leader
-    def write_bytes(self, name: str, content: bytes) -> None:
+    def write_bytes(self, name: str | PurePath, content: bytes) -> None:
         write_bytes(self.path / name, content)
 
     @_on_leader

@@ -103,6 +103,17 @@ def test_another_machines_profile_is_trusted_and_kept_in_the_run(cli, clock, pro
     assert "latency is predicted" in cli("search", "a").err
     assert 1.9 <= RunFolder("a").stages()[-1]["latency"] <= 2
     assert "latency" in cli("search", "a", "--front").out
+    assert "The limit of 2 ms is for another machine" in cli("retrain", "a").out
+
+
+def test_a_profile_brings_its_target_and_refuses_a_default_that_is_asked_for(cli, profile, stripes):
+    content = read_json(profile)
+    profile.write_text(json.dumps(content | {"target": content["target"] | {"batch_size": 4}}))
+    command = ("train", TINY, "--data", stripes, "--budget=2ms", "--profile", profile, "--out=a")
+    assert cli(*command, "--set=latency.batch_size=1").refuses("at batch size 4")
+    assert cli(*command).status == 0
+    assert cli("search", "a", "--set=latency.batch_size=1").refuses("at batch size 4")
+    assert cli("search", "a", "--budget=3ms", "--profile", profile).status == 0
 
 
 @pytest.mark.parametrize(
@@ -113,8 +124,9 @@ def test_another_machines_profile_is_trusted_and_kept_in_the_run(cli, clock, pro
         ("--set=space.widen=2", "space.widen"),
         ("--budget=latency=0.1ms", "below the narrowest"),
         ("--set=latency.batch_size=32", "at batch size 1"),
+        ("--budget=50%", "would go unused"),
         ("--budget=params=5", "ambiguous"),
-        ("--budget=flops=50%,params=0.01%", "parameters is below the narrowest"),
+        ("--budget=latency=90%,params=0.01%", "parameters is below the narrowest"),
     ],
 )
 def test_a_profile_or_limit_that_does_not_fit_is_refused(cli, profile, stripes, option, cause):
@@ -149,6 +161,7 @@ def test_another_budget_trains_no_supernet_and_keeps_the_first_result(cli, run_c
     assert RunFolder(run_copy).lines(METRICS) == epochs
     assert "Searching" not in cli("search", run_copy, "--budget", "0.3").err
     assert cli("export", run_copy, "--network", "flops-30pct").refuses("retrain")
+    assert cli("search", run_copy, "--budget=40%", "--set=search.stages=2").refuses("single stage")
 
     assert cli("retrain", run_copy).status == 0
     result = read_json(run_copy / "result.json")
@@ -173,6 +186,11 @@ def test_any_point_of_the_front_can_be_retrained_and_exported(cli, run_copy):
     tried = [line["flops"] for line in RunFolder(run_copy).lines(f"searches/front/{CANDIDATES}")]
     assert max(tried) > 10 * min(tried)
     assert "Score against cost" in (run_copy / "report.html").read_text()
+
+    first = (run_copy / "front.csv").read_text()
+    assert "front_2-1" in cli("search", run_copy, "--front", "--budget=30%").out
+    assert (run_copy / "searches/front/front.csv").read_text() == first
+    assert "front_2-1" in (run_copy / "front.csv").read_text()
 
     name = points[-1]["network"]
     assert cli("retrain", run_copy, "--network", name).status == 0
