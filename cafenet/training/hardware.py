@@ -59,17 +59,22 @@ class Hardware:
 
     @contextmanager
     def training(self, model: nn.Module) -> Iterator[None]:
-        """Train mode, in which strided 1x1 convolutions on the CPU subsample their input first.
+        """Train mode, which on the CPU steers around two of oneDNN's weight gradients.
 
-        With few input channels, oneDNN's channels-last kernel for their weight gradient writes
-        past its buffer, and then crashes, hangs or is silently wrong.
+        Strided 1x1 convolutions subsample their input first. With few input channels, the
+        channels-last kernel writes past its buffer, and then crashes, hangs or is silently wrong.
+        Depthwise ones that are strided or large stay in fp32, which is several times as fast.
         """
+        layers = model.train().modules()
         with ExitStack() as undo:
-            for layer in model.train().modules():
-                if self.device.type == "cpu" and _is_strided_pointwise(layer):
+            for layer in layers if self.device.type == "cpu" else ():
+                if _is_strided_pointwise(layer):
                     undo.enter_context(layer.register_forward_pre_hook(_subsampler(layer.stride)))
                     undo.callback(setattr, layer, "stride", layer.stride)
                     layer.stride = (1, 1)
+                elif self.bf16 and _is_slow_in_bf16(layer):
+                    vars(layer)["_conv_forward"] = _in_fp32(layer._conv_forward)
+                    undo.callback(delattr, layer, "_conv_forward")
             yield
 
     def __str__(self) -> str:
@@ -98,6 +103,20 @@ def _is_strided_pointwise(layer: nn.Module) -> TypeGuard[nn.Conv2d]:
 def _subsampler(stride: tuple[int, ...]) -> Callable[..., torch.Tensor]:
     # Indexing would take a channels-first gradient back, which slows the layers before it.
     return lambda layer, inputs: F.avg_pool2d(inputs[0], 1, stride)
+
+
+def _is_slow_in_bf16(layer: nn.Module) -> TypeGuard[nn.Conv2d]:
+    if not isinstance(layer, nn.Conv2d) or not layer.groups == layer.in_channels > 1:
+        return False
+    return max(layer.stride) > 1 or max(layer.kernel_size) > 3
+
+
+def _in_fp32(convolve: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @torch.autocast("cpu", enabled=False)
+    def in_fp32(inputs: torch.Tensor, *parameters: torch.Tensor | None) -> torch.Tensor:
+        return convolve(inputs.float(), *parameters).to(inputs.dtype)
+
+    return in_fp32
 
 
 def _computes_in_bf16(device: torch.device) -> bool:

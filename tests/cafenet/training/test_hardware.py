@@ -32,3 +32,13 @@ def test_a_model_that_views_its_features_trains_channels_first():
     images = torch.randn(2, 3, 4, 4)
     assert CPU.suited_to(chain(3, 8), images).memory_format == torch.channels_last
     assert CPU.suited_to(Viewing(3, 8, 3), images).memory_format == torch.contiguous_format
+
+
+@pytest.mark.parametrize(("stride", "is_exact"), [(2, True), (1, False)])
+def test_only_slow_depthwise_layers_leave_bf16(stride, is_exact):
+    hardware, layer = Hardware(torch.device("cpu"), bf16=True), nn.Conv2d(8, 8, 3, stride, groups=8)
+    images = torch.randn(2, 8, 8, 8).bfloat16()
+    with hardware.training(layer), hardware.autocast():
+        outputs = layer(images)
+    assert torch.equal(outputs, layer(images.float()).bfloat16()) == is_exact
+    assert "_conv_forward" not in vars(layer)
