@@ -16,6 +16,7 @@ def comparison(searched, uniform):
         "searched": network(8, searched),
         "uniform": network(16, uniform),
         "widths_from": "stages",
+        "budget": {"flops": 1000},
         "budget_used": {"flops": 1},
     }
 
