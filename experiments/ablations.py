@@ -71,15 +71,17 @@ def main() -> None:
     parser = parallel_study_parser(__doc__)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--images", type=int, default=40_000, help="to search and retrain on")
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=[*VARIANTS])
     options = parser.parse_args()
     data, given = held_out_cifar(options.data, options.work, options.images), overrides(options.set)
-    variants = ["uniform", *VARIANTS]
+    variants = ["uniform", *options.variants]
     tasks = {
         f"{variant}, {seed}": partial(retrained, variant, seed, data, given)
         for seed in range(options.seeds)
         for variant in variants
     }
-    done = remembered_in_parallel(options.work / "ablations", tasks, options.processes)
+    work = options.work / f"ablations-{options.images}"
+    done = remembered_in_parallel(work, tasks, options.processes)
     found = {}
     for variant in variants:
         networks = [done[f"{variant}, {seed}"] for seed in range(options.seeds)]
@@ -91,7 +93,7 @@ def main() -> None:
             "seconds to search": round(mean(network["seconds"] for network in networks)),
             "accuracies": " ".join(map(str, accuracies)),
         }
-    save_result("ablations", found | {"images": options.images, "settings": given})
+    save_result("ablations", {f"{options.images} images": found | {"settings": given}})
 
 
 if __name__ == "__main__":

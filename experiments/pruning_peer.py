@@ -1,7 +1,7 @@
 """Torch-Pruning at the FLOPs and the wall time of `cifar10-quick`, with our data and our loop.
 
 It trains the model, prunes it by group norm, and fine-tunes it with each retraining seed. Its time
-is that of our supernet, search and one retraining, as `experiments.quick --timed` measured it.
+is that of our supernet, search and one retraining, as `experiments.quick` measured it.
 Its first training is timed too, and needs the same idle machine and threads.
 """
 
@@ -64,8 +64,8 @@ def main() -> None:
     parser.add_argument("--ranking", choices=("local", "global"), default="local")
     options = parser.parse_args()
     tune_process()
-    ours = json.loads((RESULTS / "quick_timed.json").read_text())["seconds"]
-    retraining = ours["retrain"] / 2
+    ours = json.loads((RESULTS / "quick.json").read_text())["seconds"]
+    retraining = ours["retrain"] / (2 * SEEDS)
     allowed = ours["supernet"] + ours["search"] + retraining
     request = Request(read_recipe("cifar10-quick"), data=options.data)
     with open_job(request, RunFolder(options.work / f"pruning-peer-{options.epochs}")) as job:

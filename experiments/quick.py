@@ -1,10 +1,8 @@
-"""Run `cifar10-quick` as a user does: with three retraining seeds, or with one and a clock."""
+"""Run `cifar10-quick` as a user does, with three retraining seeds. It needs an idle machine."""
 
 import resource
 import subprocess
 import sys
-import time
-from typing import Any
 
 from cafenet.report.figures import widths_figure
 from cafenet.runs.folder import RunFolder
@@ -13,35 +11,21 @@ from experiments.harness import DOCS, save_result, study_parser, summary_of
 SEEDS = 3
 
 
-def run(data: str, folder: RunFolder, seeds: int) -> dict[str, Any]:
-    command = ["run", "cifar10-quick", "--data", data, "--out", str(folder.path)]
-    subprocess.run(
-        [sys.executable, "-m", "cafenet", *command, f"--set=retrain.seeds={seeds}"], check=True
-    )
-    return folder.result() or {}
-
-
 def main() -> None:
-    parser = study_parser(__doc__)
-    parser.add_argument("--timed", action="store_true", help="needs an idle machine")
-    options = parser.parse_args()
-    if not options.timed:
-        result = run(options.data, RunFolder(options.work / "cifar10-quick"), SEEDS)
-        networks = {role: result[role] for role in ("base", "uniform", "searched")}
-        widths_figure(networks).savefig(DOCS / "widths.png", dpi=90)
-        save_result("quick", {role: summary_of(each) for role, each in networks.items()})
-        return
-    folder, started = RunFolder(options.work / "cifar10-quick-timed"), time.perf_counter()
-    if folder.path.exists():
-        sys.exit(f"Remove {folder.path}: the time of a continued run would say nothing.")
-    result = run(options.data, folder, seeds=1)
+    options = study_parser(__doc__).parse_args()
+    folder = RunFolder(options.work / "cifar10-quick")
+    command = ["run", "cifar10-quick", "--data", options.data, "--out", str(folder.path)]
+    subprocess.run(
+        [sys.executable, "-m", "cafenet", *command, f"--set=retrain.seeds={SEEDS}"], check=True
+    )
+    result = folder.result() or {}
+    networks = {role: result[role] for role in ("base", "uniform", "searched")}
+    widths_figure(networks).savefig(DOCS / "widths.png", dpi=90)
     costs = {
-        "minutes": round((time.perf_counter() - started) / 60, 1),
         "peak GB": round(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9, 2),
         "seconds": result["seconds"],
     }
-    networks = {role: summary_of(result[role]) for role in ("uniform", "searched")}
-    save_result("quick_timed", networks | costs)
+    save_result("quick", {role: summary_of(each) for role, each in networks.items()} | costs)
 
 
 if __name__ == "__main__":
