@@ -12,7 +12,7 @@ from cafenet.errors import InputError
 from cafenet.pipeline.finalists import trained_score
 from cafenet.pipeline.goal import Goal
 from cafenet.pipeline.job import Job
-from cafenet.pipeline.scoring import Score, Scorer
+from cafenet.pipeline.scoring import WORST, Score, Scorer
 from cafenet.pipeline.search_log import ScoreLog, TimingLog
 from cafenet.pipeline.spaces import binned_space, named, uniform_rival
 from cafenet.recipes.schema import SearchSettings
@@ -25,6 +25,7 @@ from search.front import pareto_front
 from search.racing import race, race_rounds
 from search.space import BAND, Candidate, Genes, Space
 from search.strategy import run_search
+from search.trend import trend
 from supernet.groups import Group
 from supernet.network import Supernet, Widths
 
@@ -77,7 +78,9 @@ class Search:
     def winner(self, title: str, starts: Sequence[Widths], is_final: bool = True) -> Found:
         """`starts` are rescaled onto the budget, and join the first generation."""
         settings, profile = self._settings, self._goal.profile
-        rounds = race_rounds(settings.finalists, self._screen_batches, self._all_batches)
+        # A race would bring back the luck that the trend leaves out.
+        racers = 1 if settings.rank_by == "trend" else settings.finalists
+        rounds = race_rounds(racers, self._screen_batches, self._all_batches)
         rounds = rounds if self._is_racing else []
         total = settings.population * settings.generations + sum(field for field, _ in rounds)
         timings = None
@@ -114,7 +117,14 @@ class Search:
 
     def _screen(self, goal: Goal, starts: Sequence[Widths]) -> dict[Candidate, float]:
         space = self._space(goal, 0 if self._settings.flops_exponent else BAND)
-        return self._run(space, [space.rescale(list(widths.values())) for widths in starts])
+        scores = self._run(space, [space.rescale(list(widths.values())) for widths in starts])
+        if self._settings.rank_by == "score":
+            return scores
+        measured = {each: self._log.latest[each].value for each in scores}
+        fitted = trend({each: score for each, score in measured.items() if score > WORST})
+        # Best first, so that the measured score breaks a tie.
+        ranked = sorted(scores, key=scores.__getitem__, reverse=True)
+        return {each: self._weighted(fitted.get(each, WORST), each) for each in ranked}
 
     def _fast_enough(self, starts: Sequence[Widths], timings: TimingLog) -> dict[Candidate, float]:
         """The best candidates that really meet the latency. If none does, the search aims lower."""

@@ -150,6 +150,20 @@ def test_the_trained_finalist_with_the_best_score_wins_and_uniform_is_one(stripe
     assert result["searched"]["widths"] == max(finalists, key=lambda each: each["score"])["widths"]
 
 
+def test_ranked_by_the_trend_its_favourite_wins_without_a_race(stripes, monkeypatch):
+    def contrary(scores):
+        return {each: -score for each, score in scores.items()}
+
+    monkeypatch.setattr("cafenet.pipeline.searching.trend", contrary)
+    settings = {"search.stages": 1, "search.rank_by": "trend", "search.screen_batches": 1}
+    settings |= {"search.batch_size": 4, "retrain.epochs": 1}
+    result = cafenet.run(TINY, data=stripes, out="a", settings=settings, quiet=True)
+    *screened, last = RunFolder("a").lines(CANDIDATES)
+    assert all(line["screening"] for line in screened)
+    assert result["searched"]["widths"] == min(screened, key=lambda line: line["score"])["widths"]
+    assert result["stages"][0]["score"] == last["score"]
+
+
 def test_an_efficientnet_is_searched_at_its_own_flops_from_a_wider_supernet(cli, stripes):
     options = ["model=efficientnet_b0@depth=0.25,width=0.25", "budget=100%", "space.widen=1.5"]
     options += ["search.stages=1", "supernet.epochs=1", "search.generations=1"]
