@@ -30,10 +30,11 @@ def epochs(first: int, later: int) -> Flat:
     return {"supernet.epochs": first, "supernet.later_epochs": later}
 
 
-PAPER: Flat = epochs(2, 2) | {"search.width_prior": 0.0}
+PAPER: Flat = epochs(2, 2) | {"search.rank_by": "score", "search.finalists": 3}
 # The epochs even out the time, as far as whole epochs can.
 VARIANTS: dict[str, Flat] = {
     "the paper's method": {},
+    "ranked by the trend": {"search.rank_by": "trend"},
     "width prior": {"search.width_prior": 1.0},
     "width prior of 4": {"search.width_prior": 4.0},
     "width prior, half the epochs": {"search.width_prior": 1.0} | epochs(1, 1),

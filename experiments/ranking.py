@@ -28,6 +28,7 @@ from experiments.channel_bench import (
     widths_of,
 )
 from experiments.harness import RESULTS, parallel_study_parser, remembered_in_parallel, save_result
+from search.trend import trend
 from supernet.network import Supernet
 
 HALF = 300
@@ -54,7 +55,7 @@ SUPERNETS: dict[str, Flat] = {
     "sandwich": {"space.offset": 0, "supernet.sandwich": True, "supernet.epochs": 8},
 }
 SCORES: dict[str, Flat] = {"loss": {"width_prior": 0.0}, "loss and prior": {"width_prior": 1.0}}
-DEFAULTS = "min-min, loss and prior"
+DEFAULTS = "min-min, loss"
 
 
 def drawn_keys(table: Mapping[str, Mapping[str, float]]) -> tuple[list[str], list[str]]:
@@ -80,21 +81,35 @@ def rankings_of(
         losses = {key: scorer.score(widths_of(net, key), batches, True).value for key in keys}
         for name, search in searches.items():
             prior = scorer_of(job, net, search).prior
-            rankings[f"{supernet}, {name}"] = {
-                "scores": {key: losses[key] + prior(widths_of(net, key)) for key in keys},
-                "top ten": searched_ten(job, net, search, PurePath(name)),
+            scores = {key: losses[key] + prior(widths_of(net, key)) for key in keys}
+            lines = searched(job, net, search, PurePath(name))
+            # A candidate that got further in the race is ahead of any that did not.
+            raced = {
+                key_of(net, each["widths"]): (each["batches"], each["score"]) for each in lines
+            }
+            screened = {
+                key_of(net, each["widths"]): each["score"] for each in lines if each["screening"]
+            }
+            rankings[f"{supernet}, {name}"] = {"scores": scores, "top ten": best_ten(raced)}
+            rankings[f"{supernet}, trend of {name}"] = {
+                "scores": trend_of(scores),
+                "top ten": best_ten(trend_of(screened)),
             }
         return rankings
 
 
-def searched_ten(job: Job, net: Supernet, settings: SearchSettings, home: PurePath) -> list[str]:
+def searched(
+    job: Job, net: Supernet, settings: SearchSettings, home: PurePath
+) -> list[dict[str, Any]]:
     search = Search(job, net, net.groups, job.setup.goal, settings, home)
     search.winner("Searching", [net.uniform(1.0)])
-    lines = job.writer.read(lambda folder: folder.lines(home / CANDIDATES))
-    # A candidate that got further in the race is ahead of any that did not.
-    return best_ten(
-        {key_of(net, each["widths"]): (each["batches"], each["score"]) for each in lines}
-    )
+    return job.writer.read(lambda folder: folder.lines(home / CANDIDATES))
+
+
+def trend_of(scores: Mapping[str, float]) -> dict[str, float]:
+    """A key's digits will do for its widths, since the fit is blind to each group's unit."""
+    fitted = trend({tuple(map(int, key)): score for key, score in scores.items()})
+    return dict(zip(scores, fitted.values(), strict=True))
 
 
 def best_ten(scores: Mapping[str, Any]) -> list[str]:
