@@ -65,8 +65,7 @@ def main() -> None:
     options = parser.parse_args()
     tune_process()
     ours = json.loads((RESULTS / "quick.json").read_text())["seconds"]
-    retraining = ours["retrain"] / (2 * SEEDS)
-    allowed = ours["supernet"] + ours["search"] + retraining
+    allowed, retraining = sum(ours.values()), ours["one retraining"]
     request = Request(read_recipe("cifar10-quick"), data=options.data)
     with open_job(request, RunFolder(options.work / f"pruning-peer-{options.epochs}")) as job:
         recipe, model = job.setup.recipe, copy.deepcopy(job.setup.model)

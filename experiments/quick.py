@@ -1,11 +1,13 @@
-"""Run `cifar10-quick` as a user does, with three retraining seeds. It needs an idle machine."""
+"""Run `cifar10-quick` as a user does, with three retraining seeds.
 
-import resource
+It is timed until its first retraining ends, and needs an idle machine for so long.
+"""
+
 import subprocess
 import sys
 
 from cafenet.report.figures import widths_figure
-from cafenet.runs.folder import RunFolder
+from cafenet.runs.folder import METRICS, RunFolder
 from experiments.harness import DOCS, save_result, study_parser, summary_of
 
 SEEDS = 3
@@ -21,11 +23,11 @@ def main() -> None:
     result = folder.result() or {}
     networks = {role: result[role] for role in ("base", "uniform", "searched")}
     widths_figure(networks).savefig(DOCS / "widths.png", dpi=90)
-    costs = {
-        "peak GB": round(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9, 2),
-        "seconds": result["seconds"],
-    }
-    save_result("quick", {role: summary_of(each) for role, each in networks.items()} | costs)
+    first = result["searched"]["seeds"][0]["phase"]
+    retraining = sum(line["seconds"] for line in folder.lines(METRICS) if line["phase"] == first)
+    seconds = {phase: result["seconds"][phase] for phase in ("supernet", "search")}
+    found = {role: summary_of(each) for role, each in networks.items()}
+    save_result("quick", found | {"seconds": seconds | {"one retraining": round(retraining, 3)}})
 
 
 if __name__ == "__main__":
