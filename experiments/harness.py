@@ -24,7 +24,7 @@ from cafenet.pipeline.job import Job, open_job
 from cafenet.pipeline.setup import Request
 from cafenet.progress import Progress
 from cafenet.recipes.schema import Recipe
-from cafenet.runs.folder import RunFolder
+from cafenet.runs.folder import METRICS, RunFolder
 from cafenet.runs.manifest import versions
 from cafenet.training.hardware import Hardware
 
@@ -97,6 +97,11 @@ def remembered_in_parallel(
 def scratch_job(request: Request) -> Iterator[Job]:
     with tempfile.TemporaryDirectory() as out, open_job(request, RunFolder(out), quiet=True) as job:
         yield job
+
+
+def training_seconds(folder: RunFolder, phase: str) -> float:
+    """From the log, so that they hold where the training was resumed."""
+    return sum(line["seconds"] for line in folder.lines(METRICS) if line["phase"] == phase)
 
 
 def summary_of(network: dict[str, Any]) -> dict[str, Any]:

@@ -20,24 +20,23 @@ from cafenet.pipeline.job import Job, open_job
 from cafenet.pipeline.retraining import Retrainer
 from cafenet.pipeline.setup import Request
 from cafenet.recipes.reading import read_recipe
-from cafenet.runs.folder import METRICS, RunFolder
+from cafenet.runs.folder import RunFolder
 from cafenet.seeding import derive_seed
 from cafenet.training.steps import PlainStep
-from experiments.harness import RESULTS, save_result, study_parser
+from experiments.harness import RESULTS, save_result, study_parser, training_seconds
 from experiments.quick import SEEDS
 from supernet.recording import Inputs
 from supernet.tracing import dispatched_flops
 
 
 def train(job: Job, name: str, model: nn.Module, epochs: int, seed: int) -> float:
-    """The seconds that it took, also where it was resumed."""
+    """The seconds that it took."""
     setup, trainer = job.setup, job.trainer
     settings = setup.recipe.retrain.model_copy(update={"epochs": epochs})
     step = PlainStep(trainer.hardware.place(model), setup.objective.loss(settings.label_smoothing))
     trainer.train(name, model, step, setup.data.train, settings, seed)
     trainer.settle_statistics(model, setup.data.train, settings)
-    lines = job.writer.read(lambda folder: folder.lines(METRICS))
-    return sum(line["seconds"] for line in lines if line["phase"] == name)
+    return job.writer.read(lambda folder: training_seconds(folder, name))
 
 
 def pruned(job: Job, model: Any, is_global: bool, ratio: float) -> nn.Module:

@@ -7,8 +7,8 @@ import subprocess
 import sys
 
 from cafenet.report.figures import widths_figure
-from cafenet.runs.folder import METRICS, RunFolder
-from experiments.harness import DOCS, save_result, study_parser, summary_of
+from cafenet.runs.folder import RunFolder
+from experiments.harness import DOCS, save_result, study_parser, summary_of, training_seconds
 
 SEEDS = 3
 
@@ -23,8 +23,7 @@ def main() -> None:
     result = folder.result() or {}
     networks = {role: result[role] for role in ("base", "uniform", "searched")}
     widths_figure(networks).savefig(DOCS / "widths.png", dpi=90)
-    first = result["searched"]["seeds"][0]["phase"]
-    retraining = sum(line["seconds"] for line in folder.lines(METRICS) if line["phase"] == first)
+    retraining = training_seconds(folder, result["searched"]["seeds"][0]["phase"])
     seconds = {phase: result["seconds"][phase] for phase in ("supernet", "search")}
     found = {role: summary_of(each) for role, each in networks.items()}
     save_result("quick", found | {"seconds": seconds | {"one retraining": round(retraining, 3)}})
