@@ -36,8 +36,6 @@ VARIANTS: dict[str, Flat] = {
     "the paper's method": {},
     "ranked by the trend": {"search.rank_by": "trend"},
     "width prior": {"search.width_prior": 1.0},
-    "width prior of 4": {"search.width_prior": 4.0},
-    "width prior, half the epochs": {"search.width_prior": 1.0} | epochs(1, 1),
     "r = 0": {"space.offset": 0} | epochs(3, 3),
     "r = 2": {"space.offset": 2} | epochs(1, 1),
     "random pattern": {"supernet.pattern": "random"} | epochs(3, 3),
