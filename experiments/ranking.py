@@ -9,6 +9,7 @@ from statistics import mean
 from typing import Any
 
 import numpy as np
+import torch
 from scipy.stats import kendalltau
 
 from cafenet.cli.actions import overrides
@@ -33,7 +34,6 @@ from supernet.network import Supernet
 
 HALF = 300
 SETTINGS: Flat = {
-    "budget": str(BUDGET),
     "augment.cutout": 0,
     "space.widen": 1.0,
     # The table has quarters only, which is the most that a bin holds, and so one stage.
@@ -55,7 +55,8 @@ SUPERNETS: dict[str, Flat] = {
     "sandwich": {"space.offset": 0, "supernet.sandwich": True, "supernet.epochs": 8},
 }
 SCORES: dict[str, Flat] = {"loss": {"width_prior": 0.0}, "loss and prior": {"width_prior": 1.0}}
-DEFAULTS = "min-min, loss"
+DEFAULT_SUPERNET, DEFAULT_SCORE = "min-min", "loss"
+PIXELS = 32
 
 
 def drawn_keys(table: Mapping[str, Mapping[str, float]]) -> tuple[list[str], list[str]]:
@@ -64,6 +65,12 @@ def drawn_keys(table: Mapping[str, Mapping[str, float]]) -> tuple[list[str], lis
     anywhere = rng.choice(sorted(table), HALF, replace=False).tolist()
     band = [key for key in sorted(table) if 0.9 * BUDGET <= table[key]["flops"] <= BUDGET]
     return anywhere, rng.choice(sorted({*band} - {*anywhere}), HALF, replace=False).tolist()
+
+
+def at_size(pixels: int) -> Flat:
+    """Smaller images train faster. The budget stays that of the uniform network."""
+    net = Supernet(BenchNet(), torch.zeros(1, 3, pixels, pixels))
+    return {"images.size": pixels, "budget": str(net.flops(net.uniform(0.5)))}
 
 
 def rankings_of(
@@ -90,8 +97,8 @@ def rankings_of(
             screened = {
                 key_of(net, each["widths"]): each["score"] for each in lines if each["screening"]
             }
-            rankings[f"{supernet}, {name}"] = {"scores": scores, "top ten": best_ten(raced)}
-            rankings[f"{supernet}, trend of {name}"] = {
+            rankings[name] = {"scores": scores, "top ten": best_ten(raced)}
+            rankings[f"trend of {name}"] = {
                 "scores": trend_of(scores),
                 "top ten": best_ten(trend_of(screened)),
             }
@@ -116,46 +123,60 @@ def best_ten(scores: Mapping[str, Any]) -> list[str]:
     return sorted(scores, key=scores.__getitem__, reverse=True)[:10]
 
 
-def main() -> None:
-    parser = parallel_study_parser(__doc__)
-    parser.add_argument("table", type=Path, help="the table's CSV file")
-    parser.add_argument("--supernets", nargs="+", choices=SUPERNETS, default=[*SUPERNETS])
-    options = parser.parse_args()
-    table = read_table(options.table)
-    truth, (anywhere, band) = true_accuracies(table), drawn_keys(table)
-    work, given = options.work / "ranking", overrides(options.set)
-    tasks = {
-        name: partial(rankings_of, name, options.data, work, anywhere + band, given)
-        for name in options.supernets
-    }
-    done = remembered_in_parallel(work, tasks, options.processes)
-    rankings = {name: ranking for each in done.values() for name, ranking in each.items()}
-    baselines: dict[str, dict[str, float]] = {
+def baselines(table: Mapping[str, Mapping[str, float]]) -> dict[str, Any]:
+    """Rankings that cost us no training. Each picks its top ten from the whole table."""
+    scores: dict[str, dict[str, float]] = {
         "AutoSlim": {key: row["autoslim_score"] for key, row in table.items()},
         "FLOPs": {key: row["flops"] for key, row in table.items()},
         "product of the ratios": {key: prod(map(int, key)) for key in table},
     }
-    for name, scores in baselines.items():
-        within = {key: score for key, score in scores.items() if table[key]["flops"] <= BUDGET}
-        rankings[name] = {"scores": scores, "top ten": best_ten(within)}
+    within = [key for key, row in table.items() if row["flops"] <= BUDGET]
+    return {
+        name: {"scores": each, "top ten": best_ten({key: each[key] for key in within})}
+        for name, each in scores.items()
+    }
+
+
+def main() -> None:
+    parser = parallel_study_parser(__doc__)
+    parser.add_argument("table", type=Path, help="the table's CSV file")
+    parser.add_argument("--supernets", nargs="+", choices=SUPERNETS, default=[*SUPERNETS])
+    parser.add_argument("--pixels", type=int, default=PIXELS, help="of the supernets' images")
+    options = parser.parse_args()
+    table = read_table(options.table)
+    truth, (anywhere, band) = true_accuracies(table), drawn_keys(table)
+    work, given = options.work / f"ranking-{options.pixels}", overrides(options.set)
+    settings = at_size(options.pixels) | given
+    tasks = {
+        name: partial(rankings_of, name, options.data, work, anywhere + band, settings)
+        for name in options.supernets
+    }
+    done = remembered_in_parallel(work, tasks, options.processes)
 
     def tau(scores: Mapping[str, float], keys: list[str]) -> float:
         pairs = [(scores[key], truth[key]) for key in keys]
         return round(float(kendalltau(*zip(*pairs, strict=True)).statistic), 3)
 
-    found = {
-        name: {
-            "tau, any cost": tau(ranking["scores"], anywhere),
-            "tau, band": tau(ranking["scores"], band),
-            "tau, both": tau(ranking["scores"], anywhere + band),
-            "top ten": round(mean(truth[key] for key in ranking["top ten"]), 2),
+    def judged(rankings: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: {
+                "tau, any cost": tau(ranking["scores"], anywhere),
+                "tau, band": tau(ranking["scores"], band),
+                "tau, both": tau(ranking["scores"], anywhere + band),
+                "top ten": round(mean(truth[key] for key in ranking["top ten"]), 2),
+            }
+            for name, ranking in rankings.items()
         }
-        for name, ranking in rankings.items()
+
+    found = {
+        f"{name}, {options.pixels} pixels": judged(rankings) | {"settings": given}
+        for name, rankings in done.items()
     }
-    save_result("ranking", found | {"settings": given})
-    with (RESULTS / "channel_bench_scores.csv").open("w", newline="") as file:
-        rows = sorted(rankings[DEFAULTS]["scores"].items())
-        csv.writer(file, lineterminator="\n").writerows([("key", "score"), *rows])
+    save_result("ranking", {"baselines": judged(baselines(table))} | found)
+    if DEFAULT_SUPERNET in done and options.pixels == PIXELS:
+        with (RESULTS / "channel_bench_scores.csv").open("w", newline="") as file:
+            rows = sorted(done[DEFAULT_SUPERNET][DEFAULT_SCORE]["scores"].items())
+            csv.writer(file, lineterminator="\n").writerows([("key", "score"), *rows])
 
 
 if __name__ == "__main__":
