@@ -85,14 +85,15 @@ def main() -> None:
     for variant in variants:
         networks = [done[f"{variant}, {seed}"] for seed in range(options.seeds)]
         accuracies = [network["test_accuracy"] for network in networks]
-        found[variant] = {
+        found[f"{variant}; {options.images} images"] = {
             "mean": round(mean(accuracies), 2),
             "deviation": round(stdev(accuracies), 2),
             "mean loss": round(mean(network["loss"] for network in networks), 4),
             "seconds to search": round(mean(network["seconds"] for network in networks)),
             "accuracies": " ".join(map(str, accuracies)),
+            "settings": " ".join(options.set or ()),
         }
-    save_result("ablations", {f"{options.images} images": found | {"settings": given}})
+    save_result("ablations", found)
 
 
 if __name__ == "__main__":
