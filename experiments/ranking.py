@@ -168,10 +168,8 @@ def main() -> None:
             for name, ranking in rankings.items()
         }
 
-    found = {
-        f"{name}, {options.pixels} pixels": judged(rankings) | {"settings": given}
-        for name, rankings in done.items()
-    }
+    scale = f"{options.pixels} pixels, {(SETTINGS | given)['search.screen_batches']} batches"
+    found = {f"{name}, {scale}": judged(each) | {"settings": given} for name, each in done.items()}
     save_result("ranking", {"baselines": judged(baselines(table))} | found)
     if DEFAULT_SUPERNET in done and options.pixels == PIXELS:
         with (RESULTS / "channel_bench_scores.csv").open("w", newline="") as file:
