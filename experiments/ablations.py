@@ -91,7 +91,7 @@ def main() -> None:
             "mean loss": round(mean(network["loss"] for network in networks), 4),
             "seconds to search": round(mean(network["seconds"] for network in networks)),
             "accuracies": " ".join(map(str, accuracies)),
-            "settings": " ".join(options.set or ()),
+            "settings": given,
         }
     save_result("ablations", found)
 
