@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from supernet.devices import device_of, sent
 from supernet.graph import FIXED, Attribute
 from supernet.recording import Ids, named_tensors
 
@@ -144,10 +145,6 @@ class Slicer:
                 full[selection] = cut
 
 
-def device_of(model: nn.Module) -> torch.device:
-    return next(model.parameters(), torch.empty(0)).device
-
-
 def _with_size(module: nn.Module, attribute: Attribute, size: int) -> Any:
     if attribute.index is None:
         return size
@@ -160,7 +157,7 @@ def _selections(positions: Sequence[Ids], device: torch.device) -> list[Selectio
     return [
         slice(int(kept[0]), int(kept[-1]) + 1)
         if len(kept) and (np.diff(kept) == 1).all()
-        else torch.from_numpy(kept).to(device, non_blocking=True)
+        else sent(torch.from_numpy(kept), device)
         for kept in positions
     ]
 

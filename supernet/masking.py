@@ -6,7 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from supernet.layout import Layout, device_of, swapping, tensor_slots
+from supernet.devices import device_of
+from supernet.layout import Layout, swapping, tensor_slots
 
 
 class Masker:

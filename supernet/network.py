@@ -13,10 +13,11 @@ from torch import nn
 
 from flops.bins import sensitive_bins, useful_bin_sizes
 from supernet.checking import checked_grouping
+from supernet.devices import device_of
 from supernet.grouping import Coupling, frozen_by_name
 from supernet.groups import Group
 from supernet.importance import atom_importance
-from supernet.layout import Layout, Slicer, device_of
+from supernet.layout import Layout, Slicer
 from supernet.masking import Masker
 from supernet.patterns import MAX_OFFSET, pattern_channels, pattern_count, sharing_degree
 from supernet.recording import Ids, Inputs, map_tensors

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from cafenet.data.sets import Batch, Part, Request
 from cafenet.recipes.schema import AugmentSettings
 from cafenet.seeding import derive_seed
+from supernet.devices import sent
 
 
 class Batcher:
@@ -23,7 +24,7 @@ class Batcher:
         self._shift = -255 * torch.tensor(mean, device=device) * self._scale
 
     def normalise(self, inputs: torch.Tensor) -> torch.Tensor:
-        inputs = inputs.to(self.device, non_blocking=True)
+        inputs = sent(inputs, self.device)
         if inputs.dtype == torch.uint8:
             inputs = torch.addcmul(self._shift, inputs.float(), self._scale).permute(0, 3, 1, 2)
         return inputs.contiguous(memory_format=self._memory_format) if inputs.ndim == 4 else inputs
@@ -59,7 +60,7 @@ class Batcher:
         # (Jordan, "94% on CIFAR-10 in 3.29 Seconds on a Single GPU", 2024).
         sides = torch.randint(2, (len(part.examples),), generator=generator.manual_seed(seed))
         for request, (inputs, labels) in zip(requests, part.examples.fetch(requests), strict=True):
-            inputs = inputs.to(self.device, non_blocking=True)
+            inputs = sent(inputs, self.device)
             if inputs.dtype == torch.uint8:
                 mirrored = ((sides[request.indices] + epoch) % 2 == 1) & augment.flip
                 generator.manual_seed(request.seed)
@@ -67,7 +68,7 @@ class Batcher:
                 inputs = cut_out(inputs, augment.cutout, generator)
             else:
                 inputs = self.normalise(inputs)
-            yield inputs, labels.to(self.device, non_blocking=True)
+            yield inputs, sent(labels, self.device)
 
 
 def even_batches(indices: torch.Tensor, batch_size: int) -> tuple[torch.Tensor, ...]:
@@ -94,7 +95,7 @@ def shift_and_mirror(
         shifted = (
             torch.where(flipped[:, None], torch.arange(size).flip(0), torch.arange(size)) + shifts
         )
-        return (size - 1 - (size - 1 - shifted.abs()).abs()).to(pixels.device, non_blocking=True)
+        return sent(size - 1 - (size - 1 - shifted.abs()).abs(), pixels.device)
 
     rows, columns = positions(height, torch.zeros_like(mirrored)), positions(width, mirrored)
     rows = rows + torch.arange(count, device=pixels.device)[:, None] * height
@@ -110,7 +111,7 @@ def cut_out(images: torch.Tensor, side: int, generator: torch.Generator) -> torc
     def inside(size: int) -> torch.Tensor:
         starts = torch.randint(size, (len(images), 1), generator=generator) - side // 2
         offsets = torch.arange(size) - starts
-        return ((offsets >= 0) & (offsets < side)).to(images.device, non_blocking=True)
+        return sent((offsets >= 0) & (offsets < side), images.device)
 
     rows, columns = inside(images.shape[2]), inside(images.shape[3])
     return images.masked_fill_(rows[:, None, :, None] & columns[:, None, None, :], 0)

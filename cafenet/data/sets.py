@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from cafenet.seeding import seeded
+from supernet.devices import sent
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 """Inputs and labels. uint8 inputs are pixels as (N, H, W, C); others are ready for the model."""
@@ -41,7 +42,7 @@ class InMemory:
 
     def fetch(self, requests: Sequence[Request]) -> Iterator[Batch]:
         for request in requests:
-            indices = request.indices.to(self.labels.device, non_blocking=True)
+            indices = sent(request.indices, self.labels.device)
             yield self.inputs[indices], self.labels[indices]
 
     @classmethod

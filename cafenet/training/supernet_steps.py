@@ -16,6 +16,7 @@ from cafenet.training.objective import Measure, Objective
 from cafenet.training.ranks import Ranks
 from cafenet.training.steps import DrawWidths, Step
 from cafenet.zoo.classifier import logits_of
+from supernet.devices import sent
 from supernet.network import Supernet, Widths
 
 _PATTERNS_PER_READ = 3
@@ -108,7 +109,7 @@ class MaskedStep:
     def __call__(
         self, inputs: torch.Tensor, labels: torch.Tensor, rng: np.random.Generator
     ) -> torch.Tensor:
-        masks = self._net._pattern_masks(self._draw(rng)).to(inputs.device, non_blocking=True)
+        masks = sent(self._net._pattern_masks(self._draw(rng)), inputs.device)
         if self._at_random:
             masks = masks[int(rng.integers(len(masks)))][None]
         if len(masks) > 1:
