@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from supernet.layout import device_of
+from supernet.devices import device_of
 from supernet.recording import Inputs
 
 

@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from supernet.devices import device_of
 from supernet.graph import ChannelGraph
-from supernet.layout import device_of
 from supernet.operation import Operation
 from supernet.recording import Inputs, Trace, Value, record
 from supernet.rules import RULES

@@ -9,6 +9,7 @@ import torch
 
 import cafenet
 from cafenet.cli.commands import run_command_line
+from supernet.rules import RULES
 from tests.support import TINY, Outcome, write_stripes
 
 
@@ -34,6 +35,14 @@ def finished(tmp_path_factory, stripes):
 @pytest.fixture
 def run_copy(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "copy")
+
+
+@pytest.fixture
+def own_rules():
+    before = dict(RULES)
+    yield
+    RULES.clear()
+    RULES.update(before)
 
 
 @pytest.fixture

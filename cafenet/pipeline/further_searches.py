@@ -14,7 +14,7 @@ from cafenet.pipeline.job import Job
 from cafenet.pipeline.searching import Found, Search
 from cafenet.pipeline.setup import Request, named_settings
 from cafenet.pipeline.stages import first_supernet
-from cafenet.recipes.reading import Flat, stored_settings, validate
+from cafenet.recipes.reading import Flat, completed, stored_settings, validate
 from cafenet.recipes.schema import Recipe
 from cafenet.runs import FORMAT
 from cafenet.runs.folder import FRONT, PROFILE, SEARCH, RunFolder, search_home
@@ -45,8 +45,9 @@ def search_further(job: Job, settings: Flat, is_front: bool) -> dict[str, Found]
         "latency": recipe.latency.model_dump(exclude={"profile"}),
         "profile": _given_profile(job, settings),
     }
-    searches = job.writer.read(RunFolder.searches)
-    name = next((name for name, each in searches.items() if each["identity"] == identity), None)
+    searches, wanted = job.writer.read(RunFolder.searches), completed(identity)
+    same = (name for name, each in searches.items() if completed(each["identity"]) == wanted)
+    name = next(same, None)
     name = name or _new_name("front" if is_front else _label(recipe), list(searches))
     networks: dict[str, Found] = searches.get(name, {}).get("networks", {})
     if not networks:
@@ -104,9 +105,12 @@ def _goal(job: Job, recipe: Recipe, name: str, settings: Flat) -> Goal:
 def _given_profile(job: Job, settings: Flat) -> str | None:
     """By its contents, so that a file which is measured anew makes a new search."""
     path, setup = settings.get("latency.profile"), job.setup
-    return path and job.trainer.ranks.from_leader(
-        lambda: digest(read_profile(Path(path), setup.net, setup.example))
+    if not path:
+        return None
+    profile = job.trainer.ranks.from_leader(
+        lambda: read_profile(Path(path), setup.net, setup.example)
     )
+    return digest(profile.model_dump(exclude_defaults=True))
 
 
 def _label(recipe: Recipe) -> str:

@@ -38,4 +38,5 @@ def inspected_supernet(
     model = build_model(recipe.model, classes or (1000 if from_hub else 10), shape[0])
     example = torch.zeros(2, *shape)
     fit_classifier(model, recipe.model, example, classes)
-    return build_supernet(model, example, recipe), recipe, example
+    frozen = (manifest or {}).get("frozen", {})
+    return build_supernet(model, example, recipe, frozen), recipe, example

@@ -26,7 +26,7 @@ from cafenet.runs.folder import MANIFEST, PROFILE, RunFolder
 from cafenet.runs.manifest import refuse_other_run
 from cafenet.runs.network_files import model_to_use
 from cafenet.runs.writer import RunWriter
-from cafenet.training.hardware import Hardware
+from cafenet.training.hardware import Hardware, is_available
 from cafenet.training.loop import Trainer
 from cafenet.training.ranks import Ranks, is_leader
 from flops.budget import format_costs, format_count
@@ -72,7 +72,8 @@ def open_job(request: Request, folder: RunFolder, quiet: bool = False) -> Iterat
             stored = folder.path / PROFILE
             return ranks.from_leader(lambda: find_profile(stored, recipe, net, example, progress))
 
-        setup = set_up(request, progress, profile_of)
+        begun = writer.read(lambda folder: folder.manifest() if folder.exists() else {})
+        setup = set_up(request, progress, begun, profile_of)
         recipe, manifest, data = setup.recipe, setup.manifest, setup.data
         trainings = (recipe.supernet, recipe.retrain, recipe.trial)
         least_batch = min(*(each.batch_size for each in trainings), len(data.train) // 2)
@@ -105,10 +106,12 @@ def reopen_job(
 
 
 def continuing(folder: RunFolder, request: Request) -> Request:
-    """The stored run's settings, under those of `request`. Devices are chosen anew."""
+    """The stored run's settings, under those of `request`. The device is chosen anew."""
     stored = stored_settings(folder.width_run()["recipe"])
     settings = {
-        key: value for key, value in stored.items() if not key.endswith("device")
+        key: value
+        for key, value in stored.items()
+        if key != "device" and (key != "latency.device" or is_available(value))
     } | request.settings
     given = request.settings.get("model") if request.model is None else request.model
     return replace(request, settings=settings, model=model_to_use(stored["model"], given))

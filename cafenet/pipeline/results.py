@@ -8,7 +8,7 @@ from torch import nn
 from cafenet.latency.timing import describe_target, prepare, resolve_target, time_in_turn
 from cafenet.pipeline.job import Job
 from cafenet.pipeline.retraining import Retrained, Retrainer
-from cafenet.pipeline.spaces import uniform_rival
+from cafenet.pipeline.spaces import in_order, uniform_rival
 from cafenet.pipeline.subjects import Subject
 from cafenet.report.page import report_page
 from cafenet.runs import FORMAT
@@ -54,7 +54,7 @@ def draw_report(writer: RunWriter) -> None:
 
 def _compare(job: Job, subject: Subject, stored_as: str) -> dict[str, Any]:
     setup, retrainer, goal = job.setup, Retrainer(job), subject.goal
-    rival = uniform_rival(setup.net, goal, goal.load(list(subject.widths.values())))
+    rival = uniform_rival(setup.net, goal, goal.load(in_order(setup.net, subject.widths)))
     rivals = {"searched": subject.widths, "uniform": rival}
     if setup.recipe.retrain.base:
         rivals["base"] = setup.manifest["base"]["widths"]
@@ -70,7 +70,7 @@ def _compare(job: Job, subject: Subject, stored_as: str) -> dict[str, Any]:
         job.writer.save_network(names.get(role, role), trained[role].network, _card(job, widths))
     networks = {role: each.network for role, each in trained.items()}
     timed = job.trainer.ranks.from_leader(lambda: _latencies(job, subject, networks))
-    costs, profile = goal.costs(list(subject.widths.values())), goal.profile
+    costs, profile = goal.costs(in_order(setup.net, subject.widths)), goal.profile
     is_timed = profile and profile.is_of_this_machine()
     if profile and is_timed:
         times = timed["latency_ms"]

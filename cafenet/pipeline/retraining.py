@@ -11,6 +11,7 @@ from torch import nn
 from cafenet.data.sources import digest
 from cafenet.pipeline.job import Job
 from cafenet.pipeline.searching import scorer_of
+from cafenet.pipeline.spaces import in_order, named
 from cafenet.pipeline.stages import first_supernet, search_widths
 from cafenet.seeding import derive_seed, seeded
 from cafenet.training.hardware import Hardware
@@ -36,10 +37,11 @@ class Retrainer:
 
     def retrain(self, widths: Widths, is_winner: bool = False) -> Retrained:
         setup, trainer = self._job.setup, self._job.trainer
+        widths = named(setup.net, in_order(setup.net, widths))
         networks, phases, results = [], [], []
         for repeat in range(self._settings.seeds):
             # Named by its widths, so that equal networks are trained once.
-            phases.append(f"retrain-{digest(dict(widths))[:8]}-{repeat + 1}")
+            phases.append(f"retrain-{digest(widths)[:8]}-{repeat + 1}")
             seed = derive_seed(setup.recipe.seed, "retrain", repeat)
             network = (
                 self._inherited(widths, is_winner)
@@ -54,7 +56,7 @@ class Retrainer:
                 Hardware(torch.device("cpu"), False, torch.contiguous_format).place(network)
             )
         summary = {
-            "widths": dict(widths),
+            "widths": widths,
             "flops": setup.net.flops(widths),
             "params": setup.net.params(widths),
             **results[0],

@@ -10,7 +10,7 @@ from cafenet.latency.profile import Profile, Stopwatch
 from cafenet.pipeline.goal import Goal
 from cafenet.pipeline.job import Job
 from cafenet.pipeline.scoring import Score, Scorer
-from cafenet.pipeline.spaces import named
+from cafenet.pipeline.spaces import in_order, named
 from cafenet.progress import Advance
 from cafenet.runs.folder import CANDIDATES, TIMINGS
 from cafenet.seeding import seeded
@@ -65,7 +65,8 @@ class ScoreLog:
     def _remember(self, records: list[dict[str, Any]]) -> None:
         for record in records:
             if record["stage"] == self._stage:
-                key = (tuple(record["widths"].values()), record["batches"], record["screening"])
+                candidate = in_order(self._job.setup.net, record["widths"])
+                key = (candidate, record["batches"], record["screening"])
                 self._known[key] = Score(record["score"], record["pattern"])
 
 
@@ -76,7 +77,7 @@ class TimingLog:
         self._job, self._profile, self._file = job, profile, home / TIMINGS
         lines = job.writer.read(lambda folder: folder.lines(self._file))
         self.known: dict[Candidate, float] = {
-            tuple(line["widths"].values()): line["latency"] for line in lines
+            in_order(job.setup.net, line["widths"]): line["latency"] for line in lines
         }
 
     def latency(self, candidate: Candidate) -> float:

@@ -14,7 +14,7 @@ from cafenet.pipeline.goal import Goal
 from cafenet.pipeline.job import Job
 from cafenet.pipeline.scoring import WORST, Score, Scorer
 from cafenet.pipeline.search_log import ScoreLog, TimingLog
-from cafenet.pipeline.spaces import binned_space, named, uniform_rival
+from cafenet.pipeline.spaces import binned_space, in_order, named, uniform_rival
 from cafenet.recipes.schema import SearchSettings
 from cafenet.seeding import derive_seed
 from cafenet.training.objective import Measure, accuracy, guarded
@@ -97,7 +97,7 @@ class Search:
         if is_final and settings.trained_finalists:
             found = self._best_trained(ranked[: settings.trained_finalists], timings)
         if timings:
-            found["latency"] = timings.latency(tuple(found["widths"].values()))
+            found["latency"] = timings.latency(in_order(self._job.setup.net, found["widths"]))
         self._announce(found, is_timed=bool(timings))
         return found
 
@@ -117,7 +117,9 @@ class Search:
 
     def _screen(self, goal: Goal, starts: Sequence[Widths]) -> dict[Candidate, float]:
         space = self._space(goal, 0 if self._settings.flops_exponent else BAND)
-        scores = self._run(space, [space.rescale(list(widths.values())) for widths in starts])
+        scores = self._run(
+            space, [space.rescale(in_order(self._job.setup.net, each)) for each in starts]
+        )
         if self._settings.rank_by == "score":
             return scores
         measured = {each: self._log.latest[each].value for each in scores}

@@ -1,8 +1,10 @@
 """Resolve a request into data, a model and a supernet. All bad input is refused here."""
 
 import copy
-from collections.abc import Callable
+import glob
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -99,8 +101,10 @@ def named_settings(request: Request) -> Flat:
 def set_up(
     request: Request,
     progress: Progress,
+    stored: dict[str, Any],
     profile_of: Callable[[dict[str, Any], Recipe, Supernet, torch.Tensor], Profile | None],
 ) -> Setup:
+    """`stored` is the manifest of the run to continue, and empty for a new one."""
     recipe, data = recipe_and_data(request, progress)
     batcher = Batcher(recipe.images.mean or [], recipe.images.std or [], torch.device("cpu"))
     inputs, labels = data.train.take(torch.arange(2)).sample(2)
@@ -114,7 +118,7 @@ def set_up(
         raise InputError("These outputs have no accuracy. Give metric=, or search by loss.")
     _check_small_images(recipe, model, example)
     prepare(model, example, recipe.latency)
-    net = build_supernet(model, example, recipe)
+    net = build_supernet(model, example, recipe, stored.get("frozen", {}))
     require_groups(net, recipe)
     _check_backward(net, example)
     mixed = [group.name for group in net.groups if group.mixed]
@@ -142,18 +146,21 @@ def require_groups(net: Supernet, recipe: Recipe) -> None:
         raise InputError(f"{recipe.model} has nothing to search: no width can change.{reasons}")
 
 
-def build_supernet(model: nn.Module, example: torch.Tensor, recipe: Recipe) -> Supernet:
-    space = recipe.space
+def build_supernet(
+    model: nn.Module, example: torch.Tensor, recipe: Recipe, once_frozen: Mapping[str, str]
+) -> Supernet:
+    """What a run began with frozen stays so, even where a newer rule could search it."""
+    space, bin_size = recipe.space, recipe.search.last_bin_size
+    build = partial(
+        Supernet, model, example, space.offset, space.align, space.widen, bin_size=bin_size
+    )
     with as_input_error():
-        return Supernet(
-            model,
-            example,
-            space.offset,
-            space.align,
-            space.widen,
-            bin_size=recipe.search.last_bin_size,
-            freeze=space.freeze,
-        )
+        net = build(freeze=space.freeze)
+        thawed = [layer for group in net.groups for layer in group.layers if layer in once_frozen]
+        if thawed:
+            net = build(freeze=[*space.freeze, *map(glob.escape, thawed)])
+            net.frozen |= {layer: once_frozen[layer] for layer in thawed}
+    return net
 
 
 def recipe_and_data(request: Request, progress: Progress) -> tuple[Recipe, Data]:

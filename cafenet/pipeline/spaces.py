@@ -17,6 +17,10 @@ def named(net: Supernet, candidate: Candidate) -> dict[str, int]:
     return {group.name: width for group, width in zip(net.groups, candidate, strict=True)}
 
 
+def in_order(net: Supernet, widths: Widths) -> Candidate:
+    return tuple(widths[group.name] for group in net.groups)
+
+
 def plan_stages(net: Supernet, recipe: Recipe, goal: Goal) -> list[Stage]:
     search, (coarsest, finest) = recipe.search, net._bin_sizes
     last = search.last_bin_size or min(finest, search.first_bin_size or finest)

@@ -32,6 +32,11 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> Flat:
     return flat
 
 
+def completed(recipe: Mapping[str, Any]) -> Flat:
+    """A setting that is newer than a stored recipe had its default there."""
+    return flatten(Recipe().model_dump()) | flatten(recipe)
+
+
 def stored_settings(recipe: Mapping[str, Any]) -> Flat:
     """Without the latency's defaults, which would pass for demands on a profile."""
     defaults = flatten(LatencySettings().model_dump(), "latency.").items()

@@ -5,7 +5,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from cafenet.errors import InputError
-from cafenet.recipes.reading import Flat, flatten
+from cafenet.recipes.reading import Flat, completed, flatten
 from cafenet.runs.folder import CANDIDATES, RunFolder
 
 MACHINE_KEYS = (
@@ -42,7 +42,7 @@ def refuse_other_run(folder: RunFolder, manifest: dict[str, Any]) -> None:
     stored = folder.manifest()
     if (command := stored["identity"]["command"]) != manifest["identity"]["command"]:
         raise InputError(f"{folder.path} holds a run of `cafenet {command}`. Give another --out.")
-    before, now = flatten(stored["recipe"]), flatten(manifest["recipe"])
+    before, now = completed(stored["recipe"]), flatten(manifest["recipe"])
     differences = [
         f"the {key} (there: {before.get(key, stored['identity'][key])}; "
         f"here: {_describe(now.get(key, value), before.get(key))})"
@@ -53,8 +53,10 @@ def refuse_other_run(folder: RunFolder, manifest: dict[str, Any]) -> None:
     differences += [
         f"{key} (there: {before[key]}; here: {value})"
         for key, value in now.items()
-        if key not in free and before.get(key, value) != value
+        if key not in free and before[key] != value
     ]
+    if not differences and stored["base"].get("widths") != manifest["base"].get("widths"):
+        differences.append("the model's width groups, which another tracing rule has changed")
     if differences:
         # The seed decides our splits, and other data brings other defaults. Name the causes first.
         differences.sort(key=lambda difference: not difference.startswith(("seed", "the ")))

@@ -94,6 +94,12 @@ class Hardware:
         return True
 
 
+def is_available(device_name: str) -> bool:
+    device = torch.device(device_name)
+    backend = torch.get_device_module(device)
+    return backend.is_available() and (device.index or 0) < backend.device_count()
+
+
 def _is_strided_pointwise(layer: nn.Module) -> TypeGuard[nn.Conv2d]:
     if not isinstance(layer, nn.Conv2d):
         return False

@@ -120,7 +120,7 @@ def read_cells(path: Path) -> Cells:
         content = json.loads(read_text(path))
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object with a normal and a reduction cell.")
-    check_format({"format": FORMAT} | content, path)
+    check_format({"format": 1} | content, path)
     with as_input_error(f"In {path}"):
         return Cells.from_json(content)
 

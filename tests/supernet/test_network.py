@@ -6,7 +6,6 @@ from torch import nn
 
 import cafenet
 from experiments.cut_check import difference, randomise
-from supernet.rules import RULES
 from tests.support import Wired, assert_right_cuts, chain, conv, searchable_layers
 
 IMAGES = torch.randn(4, 3, 6, 6, generator=torch.Generator().manual_seed(0))
@@ -134,14 +133,6 @@ class Sorting(nn.Module):
 
     def forward(self, x):
         return x.sort(dim=self.dim).values
-
-
-@pytest.fixture
-def own_rules():
-    before = dict(RULES)
-    yield
-    RULES.clear()
-    RULES.update(before)
 
 
 def test_a_registered_rule_unfreezes_an_operation(own_rules):

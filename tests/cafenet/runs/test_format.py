@@ -49,6 +49,14 @@ def test_it_continues_from_its_checkpoints(cli, old_run, stripes):
     assert read_json(old_run / "result.json")["searched"] == stored["searched"]
 
 
+def test_a_setting_that_it_predates_counts_as_the_default(cli, old_run, stripes):
+    assert "bins" not in read_json(old_run / "run.json")["recipe"]["search"]
+    assert cli("search", old_run, "--data", stripes, "--set=search.bins=equal").refuses(
+        "search.bins (there: sensitive; here: equal)"
+    )
+    assert list(cafenet.search(old_run, data=stripes, budget="30%", quiet=True)) == ["flops-30pct"]
+
+
 @pytest.mark.parametrize("name", ["run.json", "result.json"])
 def test_a_newer_format_is_refused(cli, old_run, name):
     (old_run / name).write_text(json.dumps(read_json(old_run / name) | {"format": 99}))
