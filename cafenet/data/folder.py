@@ -3,6 +3,7 @@
 import os
 import re
 import unicodedata
+import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -42,7 +43,10 @@ class PictureFiles:
 
 def read_folder(root: Path, progress: Progress) -> tuple[Source, Source | None, list[str]]:
     """The training part, the test part if there is one, and the classes."""
-    train_root, test_root = _split_folder(root, _TRAIN_NAMES), _split_folder(root, _TEST_NAMES)
+    splits = _split_folder(root, _TRAIN_NAMES), _split_folder(root, _TEST_NAMES)
+    train_root, test_root = splits
+    if train_root and (unused := [each.name for each in _folders(root) if each not in splits]):
+        progress.say(f"{train_root} has the classes, so these are left out: {', '.join(unused)}.")
     train_files = _files_by_class(train_root or root, progress)
     classes = list(train_files)
     train = _source(train_files, classes, progress)
@@ -117,17 +121,20 @@ def _source(files: dict[str, list[Path]], classes: list[str], progress: Progress
     paths = [path for pictures in files.values() for path in pictures]
     labels = [classes.index(name) for name, pictures in files.items() for _ in pictures]
     sizes: list[tuple[int, int] | None] = []
+    checksums: list[int] = []
     with (
         ThreadPoolExecutor(os.cpu_count()) as pool,
         progress.task("Checking images", len(paths)) as advance,
     ):
         for start in range(0, len(paths), _FILES_PER_ROUND):
-            sizes += pool.map(_upright_size, paths[start : start + _FILES_PER_ROUND])
+            some = paths[start : start + _FILES_PER_ROUND]
+            sizes += pool.map(_upright_size, some)
+            checksums += pool.map(lambda path: zlib.crc32(path.read_bytes()), some)
             advance(len(sizes), "")
     if corrupt := [str(path) for path, size in zip(paths, sizes, strict=True) if size is None]:
         more = f" and {len(corrupt) - 10} more" if corrupt[10:] else ""
         raise InputError(f"Corrupt image: {', '.join(corrupt[:10])}{more}. Replace or remove it.")
-    fingerprint = digest(classes, labels, [path.stat().st_size for path in paths])
+    fingerprint = digest(classes, labels, checksums)
     return Source(PictureFiles(paths, labels), labels, list(filter(None, sizes)), 3, fingerprint)
 
 

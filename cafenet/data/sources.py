@@ -1,6 +1,7 @@
 """What arrays, folders and torch data sets have in common before they are framed."""
 
 import hashlib
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,14 +30,14 @@ class Source:
 
     def part(self, framing: Framing | None, images: ImageSettings) -> Part:
         strata = torch.tensor([0] * len(self.items) if self.labels is None else self.labels)
-        if isinstance(self.items, Arrays) and self.items.fits(framing):
-            return Part.whole(self.items.examples(), strata)
+        items, room = self.items, images.memory_gb * 1e9
+        if isinstance(items, Arrays) and items.fits(framing) and items.inputs.nbytes <= room:
+            return Part.whole(items.examples(), strata)
         part = Part.whole(Streamed(_Reader(self, framing), images.workers), strata)
         # Float items may come from the user's own random transforms, so they are read anew.
         if framing is None or framing.central_share < 1:
             return part
-        fits = len(part) * np.prod(framing.shape) <= images.memory_gb * 1e9
-        return part.in_memory() if fits else part
+        return part.in_memory() if len(part) * np.prod(framing.shape) <= room else part
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ def dataset_source(dataset: Any, role: str) -> Source:
     """Reads every item once: for its label and size, and to name a broken one before training."""
     if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
         raise InputError(f"The {role} set must have a length above 0 and take indices.")
-    labels, forms, glimpses = [], [], []
+    labels, forms, checksums = [], [], []
     with seeded(0):
         for index in range(len(dataset)):
             with as_input_error(f"Cannot read item {index} of the {role} set", Exception):
@@ -110,8 +111,7 @@ def dataset_source(dataset: Any, role: str) -> Source:
                 labels.append(np.asarray(label))
                 if labels[-1].dtype.kind not in "biuf":
                     raise ValueError(f"its label must be a number or a tensor, not {label!r}")
-                if index < 16:
-                    glimpses.append(np.asarray(item))
+                checksums.append(zlib.crc32(np.asarray(item).tobytes()))
     are_pictures = forms[0][0] is not None
     for index, form in enumerate(forms):
         if (form[0] is None) if are_pictures else (form != forms[0]):
@@ -124,7 +124,7 @@ def dataset_source(dataset: Any, role: str) -> Source:
         labels=[int(label.item()) for label in labels] if are_classes else None,
         sizes=[size for size, _ in forms if size],
         channels=1 if all(form[1] == 1 for form in forms) else 3,
-        fingerprint=digest(*labels, *glimpses),
+        fingerprint=digest(*labels, checksums),
     )
 
 

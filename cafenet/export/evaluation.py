@@ -32,6 +32,11 @@ def evaluate(
         )
     if data.has_pixels and not stored["has_pixels"]:
         raise InputError("The network was trained on float tensors, whose preprocessing is yours.")
+    if stored["has_pixels"] and not data.has_pixels:
+        raise InputError(
+            "The network was trained on pixels, and floats do not say how they were scaled. "
+            "Give the images as uint8."
+        )
     is_foreign = data.split_by_us and data.fingerprint != stored["fingerprint"]
     if is_foreign:
         Progress().say(

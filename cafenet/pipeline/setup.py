@@ -181,12 +181,24 @@ def recipe_and_data(request: Request, progress: Progress) -> tuple[Recipe, Data]
 
     settings = suited_defaults(data, settings) | settings
     recipe = validate(settings)
+    if is_from_hub(recipe.model) and data.has_pixels and not recipe.images.channels:
+        # Only the data could tell that the default model is a hub's, which takes RGB.
+        settings["images.channels"] = 3
+        recipe = validate(settings)
+        data = data if data.shape[0] == 3 else load_data(source, recipe, progress)
     mean, std = pixel_statistics(data)
     if data.has_pixels and recipe.weights and is_from_hub(recipe.model) and data.shape[0] == 3:
         mean, std = hub_normalisation(recipe.model) or (mean, std)
     for key, measured in (("images.mean", mean), ("images.std", std)):
         if len(settings.setdefault(key, measured)) != data.shape[0]:
             raise InputError(f"{key} needs {data.shape[0]} values, one for each channel.")
+        if not data.has_pixels and settings[key] != measured:
+            raise InputError(f"Float inputs pass as they are, so {key} would go unused.")
+    if not data.has_pixels and (side := recipe.images.size) and data.shape[-2:] != (side, side):
+        raise InputError(
+            f"Float inputs pass as they are, so those of shape {data.shape} cannot take "
+            f"images.size={side}."
+        )
     return validate(settings), data
 
 
@@ -220,7 +232,10 @@ def _check_objective(objective: Objective, outputs: Any, labels: torch.Tensor) -
         if measure is not None:
             problem = f"{role}(outputs, labels) must return one number, but fails"
             with as_input_error(problem, Exception), torch.no_grad():
-                float(guarded(measure)(outputs, labels))
+                value = guarded(measure)(outputs, labels)
+                float(value)
+            if role == "loss" and not isinstance(value, torch.Tensor):
+                raise InputError("loss(outputs, labels) must return a tensor, to have a gradient.")
 
 
 def _check_backward(net: Supernet, example: torch.Tensor) -> None:

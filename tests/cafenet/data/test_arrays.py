@@ -6,6 +6,9 @@ from torch.utils.data import TensorDataset
 
 from cafenet import InputError
 from cafenet.data.batches import Batcher, cut_out, shift_and_mirror
+from cafenet.data.sets import Streamed
+from cafenet.pipeline.setup import Request, recipe_and_data
+from cafenet.progress import Progress
 from tests.support import load, pixels_and_labels, stripe_images, write_stripes
 
 PIXELS, LABELS = stripe_images(96)
@@ -78,3 +81,38 @@ def test_cutout_blanks_one_square_of_every_channel():
     blanked = cut_out(torch.ones(200, 3, 16, 16), 4, torch.Generator().manual_seed(0)) == 0
     assert (blanked == blanked[:, :1]).all()
     assert set(blanked[:, 0].sum((1, 2)).tolist()) <= {4, 6, 8, 9, 12, 16}
+
+
+def float_sets():
+    inputs, labels = torch.tensor(PIXELS).permute(0, 3, 1, 2) / 255, torch.tensor(LABELS)
+    return TensorDataset(inputs, labels), TensorDataset(inputs[:9].clone(), labels[:9])
+
+
+def test_data_sets_are_told_apart_by_their_last_item():
+    train, test = float_sets()
+    before = load((train, test)).fingerprint
+    train.tensors[0][-1] += 1
+    assert load((train, test)).fingerprint != before
+
+
+def test_arrays_above_the_memory_limit_stream(stripes):
+    train = load(stripes, images={"memory_gb": 0}).train
+    assert isinstance(train.examples, Streamed)
+    assert np.array_equal(pixels_and_labels(train)[0], PIXELS)
+
+
+@pytest.mark.parametrize("setting", [{"images.mean": [0.5] * 3}, {"images.size": 16}])
+def test_floats_take_no_preprocessing_in_silence(setting):
+    with pytest.raises(InputError, match=next(iter(setting))):
+        recipe_and_data(Request(setting, data=float_sets()), Progress(quiet=True))
+
+
+def test_a_network_for_pixels_is_not_judged_on_floats(cli, finished):
+    np.savez("floats.npz", x=PIXELS.transpose(0, 3, 1, 2) / 255, y=LABELS)
+    assert cli("evaluate", finished, "--data", "floats.npz").refuses("uint8")
+
+
+def test_large_grey_images_suit_the_default_model():
+    np.savez("grey.npz", x=stripe_images(15, side=72)[0][..., 0], y=LABELS[:15])
+    recipe, data = recipe_and_data(Request({"data": "grey.npz"}), Progress(quiet=True))
+    assert (recipe.model, data.shape) == ("torchvision:resnet18", (3, 72, 72))

@@ -8,7 +8,9 @@ from PIL import ExifTags, Image
 
 from cafenet import InputError
 from cafenet.data.batches import Batcher
+from cafenet.data.folder import read_folder
 from cafenet.data.sets import Streamed
+from cafenet.progress import Progress
 from cafenet.recipes.schema import AugmentSettings
 from tests.support import load, pixels_and_labels
 
@@ -150,3 +152,17 @@ def test_resized_crops_are_random_but_do_not_depend_on_the_workers(tmp_path):
     assert cropped.shape == (12, 3, 20, 20)
     assert torch.equal(cropped, first_epoch(shared, cropping))
     assert not torch.equal(cropped, first_epoch(alone, AugmentSettings(crop=0, flip=False)))
+
+
+def test_files_of_one_size_are_told_apart_by_their_content(tmp_path):
+    root = write_classes(tmp_path / "a", 2, lambda image, stem, _: image.save(f"{stem}.bmp"))
+    before = load(root).fingerprint
+    picture(7).save(root / "dog" / "1 é.bmp")
+    assert load(root).fingerprint != before
+
+
+def test_folders_beside_the_splits_are_named(tmp_path, capsys):
+    write_classes(tmp_path / "a" / "train", 3)
+    shutil.copytree(tmp_path / "a" / "train" / "dog", tmp_path / "a" / "bus")
+    assert read_folder(tmp_path / "a", Progress())[2] == CLASSES
+    assert "left out: bus." in capsys.readouterr().err
