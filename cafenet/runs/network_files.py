@@ -26,6 +26,7 @@ _SIZE_ATTRIBUTES = (
     "num_parameters",
     "normalized_shape",
 )
+_GEOMETRY = ("kernel_size", "stride", "padding", "dilation")
 
 
 def save_network(path: Path, network: nn.Module, card: dict[str, Any]) -> None:
@@ -41,7 +42,8 @@ def save_network(path: Path, network: nn.Module, card: dict[str, Any]) -> None:
             }
         )
     }
-    save_tensors(path, named_tensors(network), card | {"attributes": attributes})
+    facts = card | {"attributes": attributes, "layers": _torch_layers(network)}
+    save_tensors(path, named_tensors(network), facts)
 
 
 def load_network(path: Path, model: ModelSource | None) -> tuple[nn.Module, dict[str, Any]]:
@@ -57,6 +59,13 @@ def load_network(path: Path, model: ModelSource | None) -> tuple[nn.Module, dict
         raise InputError(
             f"{path} was made from {card['model']}, and only {owner} has {differing[0]}."
         )
+    layers, given = card.pop("layers", {}), _torch_layers(network)
+    for name, layer in layers.items() if model is not None else ():
+        if given.get(name) != layer:
+            raise InputError(
+                f"{path} was made from a model whose {name} is {layer}, but in the given one it is "
+                f"{given.get(name, 'another layer')}."
+            )
     for name, tensor in own.items():
         tensor.data = tensors[name]
     for name, sizes in card.pop("attributes").items():
@@ -81,6 +90,20 @@ def model_to_use(stored: str, given: ModelSource | None) -> ModelSource:
 def example_input(card: dict[str, Any], batch: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(batch)
     return torch.randn(batch, *card["input"]["shape"], generator=generator)
+
+
+def _torch_layers(network: nn.Module) -> dict[str, str]:
+    """What tensors do not tell. Your own classes are left out, since you may rename them."""
+
+    def described(layer: nn.Module) -> str:
+        settings = [f"{key}={vars(layer)[key]}" for key in _GEOMETRY if key in vars(layer)]
+        return f"{type(layer).__name__}({', '.join(settings)})"
+
+    return {
+        name: described(module)
+        for name, module in network.named_modules()
+        if type(module).__module__.startswith("torch.nn.") and not any(module.children())
+    }
 
 
 def _is_size(value: Any) -> bool:

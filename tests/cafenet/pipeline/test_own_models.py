@@ -38,6 +38,18 @@ def test_a_module_is_left_unchanged_and_its_class_comes_back(stripes):
     assert small(torch.zeros(1, 3, 8, 8)).shape == (1, 3)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
+    model.first[2] = nn.Tanh()
+    with pytest.raises(cafenet.InputError, match=r"first\.2 is SiLU.* Tanh"):
+        cafenet.load("a", model=model)
+    model.first[0].stride = (2, 2)
+    with pytest.raises(cafenet.InputError, match=r"first\.0 .*stride=\(2, 2\)"):
+        cafenet.load("a", model=model)
+
+
+def test_a_loss_without_a_gradient_is_refused(stripes):
+    with pytest.raises(cafenet.InputError, match="must return a tensor"):
+        cafenet.run(TINY, data=stripes, loss=lambda *both: F.cross_entropy(*both).item())
+
 
 def test_a_file_that_only_the_run_names_is_never_executed(cli, stripes, tmp_path):
     (tmp_path / "mine.py").write_text(MODEL_FILE)
