@@ -46,6 +46,10 @@ class Optimizer:
                 groups, settings.lr, settings.momentum, nesterov=settings.momentum > 0, fused=True
             )
         ]
+        if settings.optimizer != "adamw" and settings.momentum:
+            # Fused SGD wants all or none, and a layer that is skipped at random starts late.
+            for parameter in (*self._matrices, *vectors):
+                self._parts[0].state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         if self._kernels:
             self._parts.append(Muon(self._kernels, settings.muon_lr))
 

@@ -138,3 +138,14 @@ def test_distillation_costs_nothing_only_for_a_copy_of_the_teacher():
         for student in (teacher, stranger)
     )
     assert abs(same) < 1e-6 < 1e-3 < other
+
+
+def test_a_layer_may_get_its_first_gradient_late():
+    layers = torch.nn.ModuleList([torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)])
+    optimizer = Optimizer(layers, TrainingSettings(weight_decay=0.0), decay_unused=True)
+    start = layers[1].weight.detach().clone()
+    for used in (layers[:1], layers):
+        sum(layer(torch.ones(2)).sum() for layer in used).backward()
+        optimizer.step(1.0)
+    # Nesterov's first step on a gradient of 1, at a rate of 0.1 and a momentum of 0.9.
+    torch.testing.assert_close(layers[1].weight, start - 0.19)
