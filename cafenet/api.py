@@ -116,7 +116,7 @@ def retrain(
     run: PathLike,
     *,
     network: str | None = None,
-    widths: PathLike | None = None,
+    widths: Mapping[str, int] | PathLike | None = None,
     settings: Mapping[str, Any] | None = None,
     model: ModelSource | None = None,
     data: DataSource | None = None,
@@ -124,13 +124,15 @@ def retrain(
     metric: Measure | None = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Retrain one `network` of a search, or a `widths` file; by default, each budget's winner.
+    """Retrain one `network` of a search, or your own `widths`; by default, each budget's winner.
 
-    Returns the contents of `result.json`. The other arguments are as for `search`.
+    `widths` is a dict or a widths file. Returns the contents of `result.json`. The other
+    arguments are as for `search`.
     """
     request = Request(flatten(settings or {}), model, data, Objective(loss, metric))
     with reopen_job(run, request, quiet) as job:
-        subjects = chosen_subjects(job, network, None if widths is None else Path(widths))
+        given = Path(widths) if isinstance(widths, str | os.PathLike) else widths
+        subjects = chosen_subjects(job, network, given)
         return [retrain_subject(job, subject) for subject in subjects][-1]
 
 

@@ -9,9 +9,11 @@ from cafenet.errors import InputError, as_input_error, did_you_mean
 from cafenet.latency.profile import read_profile
 from cafenet.pipeline.goal import Goal
 from cafenet.pipeline.job import Job
+from cafenet.pipeline.spaces import named
 from cafenet.runs.folder import PROFILE, RunFolder, search_home
 from cafenet.runs.widths_file import read_widths
 from flops.budget import format_costs
+from supernet.network import Widths
 
 
 @dataclass(frozen=True)
@@ -43,14 +45,16 @@ def searched_subjects(job: Job) -> list[Subject]:
     return subjects
 
 
-def chosen_subjects(job: Job, network: str | None, widths_file: Path | None) -> list[Subject]:
+def chosen_subjects(job: Job, network: str | None, widths: Widths | Path | None) -> list[Subject]:
     """With neither given: the winner of each budget that was searched."""
     searched, path = searched_subjects(job), job.writer.path
-    if network and widths_file:
+    if network and widths is not None:
         raise InputError("Give either --network or --widths, not both.")
-    if widths_file:
-        edited = _edited(job, widths_file)
+    if widths is not None:
+        edited = _edited(job, widths)
         return [next((each for each in searched if each.widths == edited.widths), edited)]
+    if network == "searched":
+        network = (job.writer.read(RunFolder.result) or {}).get("name", "winner")
     names = [each.name for each in searched]
     if network and network not in names:
         raise InputError(
@@ -65,14 +69,15 @@ def chosen_subjects(job: Job, network: str | None, widths_file: Path | None) -> 
     return chosen
 
 
-def _edited(job: Job, path: Path) -> Subject:
-    widths, net, goal = read_widths(path), job.setup.net, job.setup.goal
-    with as_input_error(f"In {path}"):
+def _edited(job: Job, given: Widths | Path) -> Subject:
+    net, goal = job.setup.net, job.setup.goal
+    widths, place = (read_widths(given), given) if isinstance(given, Path) else (given, "widths=")
+    with as_input_error(f"In {place}"):
         sizes = net._checked(widths)
     if goal.load(sizes) > 1:
         job.trainer.progress.say(
-            f"Warning: the widths in {path} take {goal.load(sizes):.1%} of the run's budget of "
+            f"Warning: the widths in {place} take {goal.load(sizes):.1%} of the run's budget of "
             f"{format_costs(goal.limits)}."
         )
-    widths = {group.name: widths[group.name] for group in net.groups}
+    widths = named(net, tuple(sizes))
     return Subject(f"edited-{digest(widths)[:8]}", widths, goal, "file")

@@ -5,6 +5,7 @@ from cafenet.recipes.reading import Flat, flatten
 
 _SMALL_IMAGE = 64
 _LEAST_STEPS_PER_EPOCH = 8
+_ADAMW = {"optimizer": "adamw", "lr": 1e-3, "weight_decay": 0.01}
 
 
 def suited_defaults(data: Data, given: Flat) -> Flat:
@@ -21,6 +22,9 @@ def suited_defaults(data: Data, given: Flat) -> Flat:
         defaults |= {"augment.crop": 0, "augment.flip": False}
     if side > _SMALL_IMAGE:
         defaults |= {"model": "torchvision:resnet18", "search.batch_size": 64}
+    for section in ("supernet", "retrain", "trial"):
+        if given.get(f"{section}.optimizer") == "adamw":
+            defaults |= flatten({section: _ADAMW})
     if given.get("weights"):
         defaults |= {
             "supernet.epochs": 10,
@@ -34,7 +38,6 @@ def suited_defaults(data: Data, given: Flat) -> Flat:
         }
         for section in ("supernet", "retrain"):
             # The scale of pretrained weights varies tenfold, and SGD's step with its square.
-            adamw = {"optimizer": "adamw", "lr": 1e-3, "weight_decay": 0.01}
             is_adamw = given.get(f"{section}.optimizer", "adamw") == "adamw"
-            defaults |= flatten({section: adamw if is_adamw else {"lr": 0.02}})
+            defaults |= flatten({section: _ADAMW if is_adamw else {"lr": 0.02}})
     return defaults

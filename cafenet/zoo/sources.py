@@ -38,6 +38,8 @@ def create_model(name: str, num_classes: int = 10, *, in_channels: int = 3) -> n
         known = torchvision.models.list_models(torchvision.models)
         if hub_name not in known:
             raise InputError(f"torchvision has no {hub_name!r}. {did_you_mean(hub_name, known)}")
+        if in_channels != 3:
+            raise InputError(f"{name} takes 3 input channels, not {in_channels}.")
         options = _INCEPTION_OPTIONS if hub_name in ("googlenet", "inception_v3") else {}
         return torchvision.models.get_model(hub_name, num_classes=num_classes, **options)
     if hub == "timm":

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
+
 from supernet.operation import Operation
 from supernet.recording import target_of
 
@@ -27,4 +29,6 @@ def register_rule(operation: Any, rule: Rule | None = None) -> None:
     `operation` is a torch function, a `torch.library` operator or an `nn.Module` subclass.
     Without `rule`, it is declared element-wise. The self-check freezes what a wrong rule breaks.
     """
+    if isinstance(operation, nn.Module):
+        raise TypeError(f"Give the class {type(operation).__name__}, and not an instance of it.")
     RULES[target_of(operation)] = rule or RULES["add"]

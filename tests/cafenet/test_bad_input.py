@@ -1,7 +1,12 @@
+import numpy as np
 import pytest
 import torch
+from torch import nn
 
-from cafenet.recipes.reading import BUNDLED, read_recipe, validate
+import cafenet
+from cafenet.pipeline.setup import Request, recipe_and_data
+from cafenet.progress import Progress
+from cafenet.recipes.reading import BUNDLED, flatten, read_recipe, validate
 from cafenet.runs.widths_file import read_widths
 from tests.support import TINY, chain, write_stripes
 
@@ -102,3 +107,24 @@ def test_files_saved_on_windows_read_as_clean_ones(tmp_path, encoding):
 @pytest.mark.parametrize("name", BUNDLED)
 def test_bundled_recipes_are_valid(name):
     assert name.startswith(validate(read_recipe(name)).data)
+
+
+def test_numpy_numbers_are_numbers():
+    recipe = validate(flatten({"seed": np.int64(3), "images": {"mean": np.full(3, 0.5)}}))
+    assert (recipe.seed, recipe.images.mean) == (3, [0.5] * 3)
+
+
+def test_adamw_gets_a_rate_of_its_own_unless_one_is_given():
+    given = {"retrain.optimizer": "adamw", "trial.optimizer": "adamw", "trial.lr": 0.01}
+    recipe, _ = recipe_and_data(Request(given), Progress(quiet=True))
+    assert (recipe.supernet.lr, recipe.retrain.lr, recipe.trial.lr) == (0.1, 0.001, 0.01)
+
+
+def test_torchvision_does_not_ignore_the_input_channels():
+    with pytest.raises(cafenet.InputError, match="3 input channels"):
+        cafenet.create_model("torchvision:resnet18", in_channels=1)
+
+
+def test_a_rule_is_for_a_class():
+    with pytest.raises(TypeError, match="class ReLU"):
+        cafenet.register_rule(nn.ReLU())

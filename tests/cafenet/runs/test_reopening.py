@@ -64,3 +64,11 @@ def test_a_run_is_timed_on_its_own_device_wherever_that_exists(run_copy, device,
 
     rewrite(run_copy / "run.json", moved)
     assert continuing(RunFolder(run_copy), Request({})).settings.get("latency.device") == kept
+
+
+def test_retraining_takes_the_names_and_the_widths_that_others_hand_out(run_copy):
+    stored = read_json(run_copy / "result.json")
+    assert cafenet.retrain(run_copy, network="searched", quiet=True) == stored
+    assert cafenet.retrain(run_copy, widths=stored["searched"]["widths"], quiet=True) == stored
+    with pytest.raises(cafenet.InputError, match="lack the group"):
+        cafenet.retrain(run_copy, widths={}, quiet=True)
