@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 
 import cafenet
@@ -115,3 +116,12 @@ def assert_right_cuts(model, example, seeds=(0, 1), **options):
                 assert difference(extracted, net(example, widths, pattern)) < 1e-9
                 assert cut_error(net, example, unmixed, pattern) < 1e-7
     return net
+
+
+def write_stripe_folder(root):
+    """As BMP, whose bytes depend on no compressor."""
+    for number, (pixels, label) in enumerate(zip(*stripe_images(60), strict=True)):
+        folder = root / ("rows", "columns", "noise")[label]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"{number}.bmp")
+    return root

@@ -32,14 +32,13 @@ from cafenet.zoo.classifier import fit_classifier, logits_of
 from cafenet.zoo.names import parse_name
 from cafenet.zoo.resetting import reset_parameters
 from cafenet.zoo.sources import ModelSource, build_model, describe, is_from_hub
+from cafenet.zoo.structure import model_structure
 from cafenet.zoo.weights import PRETRAINED, hub_normalisation, load_weights
 from flops.budget import parse_budget
 from supernet.network import Supernet
 from supernet.tracing import throwaway
 
 _LEAST_EXAMPLES = 8
-# Named, because what a layer prints of itself changes between versions of torch.
-_LAYER_SETTINGS = ("stride", "padding", "dilation", "kernel_size", "groups", "p", "negative_slope")
 
 
 @dataclass(frozen=True)
@@ -257,21 +256,6 @@ def _manifest(
 ) -> dict[str, Any]:
     whole, state = net.uniform(1.0), model.state_dict()
     base: dict[str, Any] = {"widths": whole, "flops": net.flops(whole), "params": net.params(whole)}
-    layers = [
-        (
-            type(module).__name__,
-            [
-                vars(module).get(key)
-                for key in _LAYER_SETTINGS
-                if isinstance(vars(module).get(key), int | float | tuple)
-            ],
-        )
-        for module in model.modules()
-    ]
-    shapes = [(name, tuple(tensor.shape)) for name, tensor in state.items()]
-    if (zoo := parse_name(recipe.model)) and zoo.stack:
-        # Cells can be wired otherwise, and keep all their layers.
-        layers.append(("stack", list(zoo.stack.model_dump().values())))
     # A latency is as typed, because its milliseconds are measured.
     budget = {
         name: each.limit(base[name]) if name in base else str(each)
@@ -282,7 +266,7 @@ def _manifest(
         "recipe": recipe.model_dump(),
         "identity": {
             "command": "run",
-            "model": digest(layers, shapes, base["flops"]),
+            "model": digest(*model_structure(recipe.model, model), base["flops"]),
             "weights": checksum(state) if recipe.weights else None,
             "data": data.fingerprint,
             "budget": budget,

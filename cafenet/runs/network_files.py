@@ -11,6 +11,7 @@ from cafenet.runs.folder import check_format
 from cafenet.runs.tensor_files import load_tensors, save_tensors
 from cafenet.seeding import seeded
 from cafenet.zoo.sources import ModelSource, build_skeleton, is_users_code
+from cafenet.zoo.structure import torch_layers
 from supernet.recording import named_tensors
 
 _SIZE_ATTRIBUTES = (
@@ -26,7 +27,6 @@ _SIZE_ATTRIBUTES = (
     "num_parameters",
     "normalized_shape",
 )
-_GEOMETRY = ("kernel_size", "stride", "padding", "dilation")
 
 
 def save_network(path: Path, network: nn.Module, card: dict[str, Any]) -> None:
@@ -42,7 +42,7 @@ def save_network(path: Path, network: nn.Module, card: dict[str, Any]) -> None:
             }
         )
     }
-    facts = card | {"attributes": attributes, "layers": _torch_layers(network)}
+    facts = card | {"attributes": attributes, "layers": torch_layers(network)}
     save_tensors(path, named_tensors(network), facts)
 
 
@@ -59,7 +59,7 @@ def load_network(path: Path, model: ModelSource | None) -> tuple[nn.Module, dict
         raise InputError(
             f"{path} was made from {card['model']}, and only {owner} has {differing[0]}."
         )
-    layers, given = card.pop("layers", {}), _torch_layers(network)
+    layers, given = card.pop("layers", {}), torch_layers(network)
     for name, layer in layers.items() if model is not None else ():
         if given.get(name) != layer:
             raise InputError(
@@ -90,20 +90,6 @@ def model_to_use(stored: str, given: ModelSource | None) -> ModelSource:
 def example_input(card: dict[str, Any], batch: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(batch)
     return torch.randn(batch, *card["input"]["shape"], generator=generator)
-
-
-def _torch_layers(network: nn.Module) -> dict[str, str]:
-    """What tensors do not tell. Your own classes are left out, since you may rename them."""
-
-    def described(layer: nn.Module) -> str:
-        settings = [f"{key}={vars(layer)[key]}" for key in _GEOMETRY if key in vars(layer)]
-        return f"{type(layer).__name__}({', '.join(settings)})"
-
-    return {
-        name: described(module)
-        for name, module in network.named_modules()
-        if type(module).__module__.startswith("torch.nn.") and not any(module.children())
-    }
 
 
 def _is_size(value: Any) -> bool:

@@ -8,7 +8,13 @@ import torch
 
 import cafenet
 import supernet.network
-from tests.support import ROOT, read_json, stripe_images
+from cafenet.data.sources import digest
+from cafenet.pipeline.job import reopen_job
+from cafenet.pipeline.setup import Request
+from cafenet.pipeline.stages import first_supernet
+from cafenet.runs.folder import CANDIDATES, METRICS, RunFolder
+from cafenet.zoo.structure import model_structure
+from tests.support import ROOT, load, read_json, stripe_images, write_stripe_folder
 
 STORED = ROOT / "tests" / "format_1"
 
@@ -16,6 +22,13 @@ STORED = ROOT / "tests" / "format_1"
 @pytest.fixture
 def old_run(tmp_path):
     return shutil.copytree(STORED / "run", tmp_path / "old")
+
+
+@pytest.fixture
+def latency_run(tmp_path):
+    """Of a widened ResNet, on pictures that we split. Retraining `front-1` was interrupted."""
+    write_stripe_folder(tmp_path / "pictures")
+    return shutil.copytree(STORED / "latency-run", tmp_path / "old")
 
 
 def test_its_network_loads_without_tracing_and_computes_what_it_did(old_run, monkeypatch):
@@ -63,3 +76,55 @@ def test_a_newer_format_is_refused(cli, old_run, name):
     assert cli("report", old_run).refuses("format 99", "newer")
     with pytest.raises(cafenet.InputError, match="format 99"):
         cafenet.load(old_run)
+
+
+def test_its_pictures_are_recognised_and_split_as_before(cli, latency_run):
+    known = read_json(STORED / "known.json")
+    assert load("pictures").test.indices.tolist() == known["test images"]
+    accuracy = read_json(latency_run / "result.json")["searched"]["test_accuracy"]
+    for stored in (latency_run, latency_run / "searched.safetensors"):
+        assert f"{accuracy:.2f}% on 12 " in cli("evaluate", stored, "--data", "pictures").out
+
+
+def test_an_interrupted_retraining_goes_on_from_its_optimiser(latency_run):
+    before = RunFolder(latency_run).lines(METRICS)
+    result = cafenet.retrain(latency_run, network="front-1", quiet=True)
+    (seed,) = result["others"]["front-1"]["searched"]["seeds"]
+    lines = [
+        each for each in RunFolder(latency_run).lines(METRICS) if each["phase"] == seed["phase"]
+    ]
+    assert [line["epoch"] for line in lines] == [1, 2]
+    assert lines[0] == before[-1]
+
+
+def test_a_stored_pattern_keeps_its_bins(latency_run):
+    (stage,) = RunFolder(latency_run).stages()
+    with reopen_job(latency_run, Request({}), quiet=True) as job:
+        assert {group.name: group.bin for group in first_supernet(job).groups} == stage["bins"]
+
+
+def test_its_profile_and_its_widths_file_serve_again(latency_run):
+    profile = {"latency.profile": latency_run / "latency.json"}
+    (found,) = cafenet.search(
+        latency_run, budget="latency=100%", settings=profile, quiet=True
+    ).values()
+    assert found["latency"] <= read_json(latency_run / "latency.json")["base_ms"]
+    stored = read_json(latency_run / "result.json")
+    assert cafenet.retrain(latency_run, widths=latency_run / "widths.json", quiet=True) == stored
+
+
+def test_its_scaling_and_its_cells_build_their_models(cli, tmp_path):
+    for name in ("scale-run", "cells-run"):
+        assert cli("report", shutil.copytree(STORED / name, tmp_path / name)).status == 0
+    member = read_json("scale-run/scaling.json")["family"][-1]
+    child = max(RunFolder("cells-run").lines(CANDIDATES), key=lambda line: line["score"])
+    for name, stored in ((member["model"], member), ("cells-run", child)):
+        model = cafenet.create_model(name, 3)
+        assert sum(each.numel() for each in model.parameters()) == stored["params"]
+
+
+def test_the_zoo_keeps_the_layers_that_runs_know_it_by():
+    known = read_json(STORED / "known.json")["zoo"]
+    with torch.device("meta"):
+        now = {name: digest(*model_structure(name, cafenet.create_model(name))) for name in known}
+    assert now == known
