@@ -18,6 +18,7 @@ from cafenet.pipeline.stages import search_widths
 from cafenet.recipes.reading import Flat, read_recipe
 from cafenet.training.objective import mean_over
 from experiments.harness import (
+    Task,
     held_out_cifar,
     parallel_study_parser,
     remembered_in_parallel,
@@ -51,9 +52,8 @@ VARIANTS: dict[str, Flat] = {
 }
 
 
-def retrained(variant: str, seed: int, data: Path, given: Flat) -> dict[str, Any]:
-    settings = read_recipe("cifar10-quick") | PAPER | {"seed": seed, "retrain.epochs": 7} | given
-    with scratch_job(Request(settings | VARIANTS.get(variant, {}), data=data)) as job:
+def retrained(variant: str, data: Path, settings: Flat) -> dict[str, Any]:
+    with scratch_job(Request(settings, data=data)) as job:
         setup, trainer = job.setup, job.trainer
         started = time.perf_counter()
         if variant == "uniform":
@@ -74,8 +74,11 @@ def main() -> None:
     options = parser.parse_args()
     data, given = held_out_cifar(options.data, options.work, options.images), overrides(options.set)
     variants = ["uniform", *options.variants]
+    common = read_recipe("cifar10-quick") | PAPER | {"retrain.epochs": 7} | given
     tasks = {
-        f"{variant}, {seed}": partial(retrained, variant, seed, data, given)
+        f"{variant}, {seed}": Task(
+            partial(retrained, variant, data), common | VARIANTS.get(variant, {}) | {"seed": seed}
+        )
         for seed in range(options.seeds)
         for variant in variants
     }

@@ -9,6 +9,8 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -19,10 +21,12 @@ import torch
 from cafenet.cli.process import tune_process
 from cafenet.data.loading import load_data
 from cafenet.data.sets import Part
+from cafenet.errors import InputError
 from cafenet.files import write_bytes, write_json
 from cafenet.pipeline.job import Job, open_job
 from cafenet.pipeline.setup import Request
 from cafenet.progress import Progress
+from cafenet.recipes.reading import Flat
 from cafenet.recipes.schema import Recipe
 from cafenet.runs.folder import METRICS, RunFolder
 from cafenet.runs.manifest import versions
@@ -30,6 +34,7 @@ from cafenet.training.hardware import Hardware
 
 DOCS = Path(__file__).parent.parent / "docs"
 RESULTS = Path(__file__).parent / "results"
+_ELSEWHERE = "from other machines"
 
 
 def study_parser(description: str | None) -> argparse.ArgumentParser:
@@ -84,13 +89,28 @@ def remembered(path: Path, compute: Callable[[], Any]) -> Any:
     return json.loads(path.read_text())
 
 
+@dataclass(frozen=True)
+class Task:
+    compute: Callable[[Flat], Any]
+    settings: Flat
+
+
+def task_result(path: Path, task: Task) -> Any:
+    """Refuses work that was begun with other settings, which would pass for these."""
+    begun = remembered(path.with_suffix(".settings.json"), lambda: task.settings)
+    keys = sorted(begun | task.settings)
+    if differing := [key for key in keys if begun.get(key) != task.settings.get(key)]:
+        raise InputError(f"{path} was begun with another {differing[0]}. Give another --work.")
+    return remembered(path, partial(task.compute, task.settings))
+
+
 def remembered_in_parallel(
-    folder: Path, tasks: Mapping[str, Callable[[], Any]], processes: int
+    folder: Path, tasks: Mapping[str, Task], processes: int
 ) -> dict[str, Any]:
     """Small networks leave a GPU idle between launches, so several processes can share it."""
     paths = [folder / f"{name}.json" for name in tasks]
     with ProcessPoolExecutor(processes, get_context("spawn"), tune_process) as pool:
-        return dict(zip(tasks, pool.map(remembered, paths, tasks.values()), strict=True))
+        return dict(zip(tasks, pool.map(task_result, paths, tasks.values()), strict=True))
 
 
 @contextmanager
@@ -118,7 +138,15 @@ def save_result(name: str, content: dict[str, Any]) -> None:
     """Keys that an earlier call wrote stay, so that a study can be run in parts."""
     path = RESULTS / f"{name}.json"
     before = json.loads(path.read_text()) if path.exists() else {}
-    write_json(path, before | content | {"machine": machine(), "versions": versions()})
+    stamp = {"machine": machine(), "versions": versions()}
+    elsewhere = before.pop(_ELSEWHERE, {})
+    origins = {key: elsewhere.get(key, before["machine"]) for key in before}
+    elsewhere = {
+        key: origin
+        for key, origin in origins.items()
+        if key not in content | stamp and origin != stamp["machine"]
+    }
+    write_json(path, before | content | stamp | ({_ELSEWHERE: elsewhere} if elsewhere else {}))
     print(json.dumps(content, indent=1))
 
 

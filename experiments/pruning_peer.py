@@ -31,7 +31,8 @@ from supernet.tracing import dispatched_flops
 
 def train(job: Job, name: str, model: nn.Module, epochs: int, seed: int) -> float:
     """The seconds that it took."""
-    setup, trainer = job.setup, job.trainer
+    # So named, it is resumed only with the same epochs and `retrain` settings.
+    setup, trainer, name = job.setup, job.trainer, f"retrain-{name}-{epochs}"
     settings = setup.recipe.retrain.model_copy(update={"epochs": epochs})
     step = PlainStep(trainer.hardware.place(model), setup.objective.loss(settings.label_smoothing))
     trainer.train(name, model, step, setup.data.train, settings, seed)

@@ -13,6 +13,7 @@ from cafenet.pipeline.stages import search_widths
 from cafenet.recipes.reading import Flat, read_recipe
 from cafenet.runs.folder import RunFolder
 from experiments.harness import (
+    Task,
     parallel_study_parser,
     remembered_in_parallel,
     save_result,
@@ -24,11 +25,13 @@ RETRAINING_EPOCHS = {"resnet20": 80, "resnet56": 100}
 ROLES = ("searched", "uniform")
 
 
-def retrained(model: str, role: str, data: str, work: Path, given: Flat) -> dict[str, Any]:
+def shortened(model: str) -> Flat:
+    return read_recipe(f"cifar10-{model}") | SHORTER | {"retrain.epochs": RETRAINING_EPOCHS[model]}
+
+
+def retrained(model: str, role: str, data: str, work: Path, settings: Flat) -> dict[str, Any]:
     """The uniform network fills the budget, so that it need not wait for the search."""
-    settings = read_recipe(f"cifar10-{model}") | SHORTER
-    request = Request(settings | {"retrain.epochs": RETRAINING_EPOCHS[model]} | given, data=data)
-    with open_job(request, RunFolder(work / f"{model}-{role}")) as job:
+    with open_job(Request(settings, data=data), RunFolder(work / f"{model}-{role}")) as job:
         if role == "uniform":
             widths = uniform_rival(job.setup.net, job.setup.goal, load=1)
         else:
@@ -42,12 +45,14 @@ def main() -> None:
     options = parser.parse_args()
     work, given = options.work / "published", overrides(options.set)
     tasks = {
-        f"{model}, {role}": partial(retrained, model, role, options.data, work, given)
+        f"{model}, {role}": Task(
+            partial(retrained, model, role, options.data, work), shortened(model) | given
+        )
         for model in options.models
         for role in ROLES
     }
     done = remembered_in_parallel(work, tasks, options.processes)
-    save_result("published", done | {"settings": given})
+    save_result("published", {name: each | {"settings": given} for name, each in done.items()})
 
 
 if __name__ == "__main__":

@@ -28,7 +28,13 @@ from experiments.channel_bench import (
     true_accuracies,
     widths_of,
 )
-from experiments.harness import RESULTS, parallel_study_parser, remembered_in_parallel, save_result
+from experiments.harness import (
+    RESULTS,
+    Task,
+    parallel_study_parser,
+    remembered_in_parallel,
+    save_result,
+)
 from search.trend import trend
 from supernet.network import Supernet
 
@@ -74,10 +80,9 @@ def at_size(pixels: int) -> Flat:
 
 
 def rankings_of(
-    supernet: str, data: str, work: Path, keys: list[str], given: Flat
+    supernet: str, data: str, work: Path, keys: list[str], settings: Flat
 ) -> dict[str, Any]:
     """For each score: what the search screens `keys` by, and the search's own top ten."""
-    settings = read_recipe("cifar10-resnet20") | SETTINGS | SUPERNETS[supernet] | given
     with open_job(Request(settings, BenchNet, data), RunFolder(work / supernet), quiet=True) as job:
         net, rankings = first_supernet(job), {}
         searches = {
@@ -146,9 +151,12 @@ def main() -> None:
     table = read_table(options.table)
     truth, (anywhere, band) = true_accuracies(table), drawn_keys(table)
     work, given = options.work / f"ranking-{options.pixels}", overrides(options.set)
-    settings = at_size(options.pixels) | given
+    common = read_recipe("cifar10-resnet20") | SETTINGS | at_size(options.pixels)
     tasks = {
-        name: partial(rankings_of, name, options.data, work, anywhere + band, settings)
+        name: Task(
+            partial(rankings_of, name, options.data, work, anywhere + band),
+            common | SUPERNETS[name] | given,
+        )
         for name in options.supernets
     }
     done = remembered_in_parallel(work, tasks, options.processes)

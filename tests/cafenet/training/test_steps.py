@@ -4,7 +4,9 @@ import torch
 import torch.nn.functional as F
 
 import cafenet
-from cafenet.recipes.schema import SupernetSettings, TrainingSettings
+from cafenet.pipeline.goal import resolve_goal
+from cafenet.pipeline.spaces import binned_space, width_sampler
+from cafenet.recipes.schema import Recipe, SupernetSettings, TrainingSettings
 from cafenet.training.muon import orthogonalised
 from cafenet.training.objective import Objective
 from cafenet.training.optimizer import Optimizer, rate_factor
@@ -149,3 +151,12 @@ def test_a_layer_may_get_its_first_gradient_late():
         optimizer.step(1.0)
     # Nesterov's first step on a gradient of 1, at a rate of 0.1 and a momentum of 0.9.
     torch.testing.assert_close(layers[1].weight, start - 0.19)
+
+
+@pytest.mark.parametrize("share", [0.0, 0.5, 1.0])
+def test_a_share_of_the_draws_lands_on_the_budget(share):
+    net = cafenet.Supernet(chain(3, *[64] * 6), torch.zeros(2, 3, 4, 4), align=2)
+    goal, rng = resolve_goal(net, Recipe(budget="80%")), np.random.default_rng(0)
+    draw = width_sampler(net, binned_space(net.groups, 0.1, goal), share)
+    loads = np.array([net.flops(draw(rng)) / goal.limits["flops"] for _ in range(200)])
+    assert np.mean((loads > 0.9) & (loads <= 1)) == pytest.approx(share, abs=0.08)

@@ -1,0 +1,31 @@
+import pytest
+
+from cafenet import InputError
+from experiments import harness
+from experiments.harness import Task, save_result, task_result
+from tests.support import read_json
+
+
+def test_a_task_is_computed_once(tmp_path):
+    asked = []
+    task = Task(lambda settings: asked.append(settings) or 7, {"seed": 1})
+    assert [task_result(tmp_path / "a.json", task) for _ in range(2)] == [7, 7]
+    assert asked == [{"seed": 1}]
+
+
+@pytest.mark.parametrize("settings", [{"seed": 2}, {}])
+def test_even_unfinished_work_does_not_pass_for_other_settings(tmp_path, settings):
+    with pytest.raises(ZeroDivisionError):
+        task_result(tmp_path / "a.json", Task(lambda _: 1 / 0, {"seed": 1}))
+    with pytest.raises(InputError, match="another seed"):
+        task_result(tmp_path / "a.json", Task(len, settings))
+
+
+def test_each_part_of_a_result_keeps_its_machine(tmp_path, monkeypatch):
+    monkeypatch.setattr(harness, "RESULTS", tmp_path)
+    for machine, content in (("x", {"a": 1, "b": 1}), ("y", {"b": 2}), ("z", {"c": 3})):
+        monkeypatch.setattr(harness, "machine", lambda machine=machine: machine)
+        save_result("study", content)
+    saved = read_json(tmp_path / "study.json")
+    assert [saved[key] for key in ("a", "b", "c", "machine")] == [1, 2, 3, "z"]
+    assert saved["from other machines"] == {"a": "x", "b": "y"}
