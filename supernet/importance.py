@@ -2,9 +2,10 @@
 
 Put a gate of 1 on a channel wherever it is read. The squared gradient of one example's loss at
 that gate estimates the loss of removing the channel (Theis et al., 2018), in the same unit for
-all layers. But a refit rebuilds whatever the remaining channels predict, so a channel counts
-only for the rest: of two copies, the second is worth nothing. A block has one gate, on all that it
-adds to its input.
+all layers. A trained model has nearly all its gradient on the few examples that it gets wrong, so
+each example is scaled to count alike. A refit rebuilds whatever the remaining channels predict, so
+a channel counts only for the rest: of two copies, the second is worth nothing. A block has one
+gate, on all that it adds to its input.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from scipy.linalg.lapack import dpstrf
 from torch import nn
@@ -52,6 +54,8 @@ class Importance:
     """By how much each of them lowers the loss, once all before it are kept."""
     block_losses: Floats
     counted: list[Counted]
+    example_weights: list[torch.Tensor]
+    """For each batch, what the squares of `per_example` count for."""
     is_flat: bool
     """No channel has any gradient."""
 
@@ -77,7 +81,8 @@ def measure_importance(
     if not np.isfinite(of_blocks := meter.block_saliency.numpy().max(axis=0)).all():
         raise FloatingPointError(_NOT_FINITE)
     block_losses = np.where(meter.reached_blocks, of_blocks, UNKNOWN)
-    return Importance(orders, gains, block_losses, counted, not (saliency.any() or of_blocks.any()))
+    is_flat = not (saliency.any() or of_blocks.any())
+    return Importance(orders, gains, block_losses, counted, meter.example_weights, is_flat)
 
 
 class _Meter:
@@ -92,7 +97,7 @@ class _Meter:
         self._layout, self._batches, self._unstopped = layout, batches, unstopped
         self._blocks, self.reached_blocks = blocks, [False] * len(blocks)
         self.block_saliency = torch.zeros(2, len(blocks), dtype=torch.float64)
-        self.readings = 0
+        self.readings, self.example_weights = 0, list[torch.Tensor]()
         self._generator = torch.Generator().manual_seed(0)
         # Asking for this one gradient runs every hook, and computes none for the weights.
         self._anchor = torch.zeros((), device=device, requires_grad=True)
@@ -104,9 +109,9 @@ class _Meter:
 
     @torch.enable_grad()
     def add(self, model: nn.Module, probe: Probe) -> Counted:
-        self._gates = self._anchor.new_zeros(probe.examples, len(self.saliency))
+        self._gates = self._anchor.new_zeros(probe.examples + 1, len(self.saliency))
         self._counted: Counted = {}
-        self._block_gates = self._anchor.new_zeros(2, len(self._blocks), probe.examples)
+        self._block_gates = self._anchor.new_zeros(2, len(self._blocks), probe.examples + 1)
         with watching(model, self._layout, self._gated, self._unstopped), ExitStack() as routes:
             for index, block in enumerate(self._blocks):
                 gated = partial(self._gated_block, index)
@@ -114,8 +119,11 @@ class _Meter:
             loss = probe.loss(model)
         if loss.requires_grad:
             torch.autograd.grad(loss * probe.examples, self._anchor, allow_unused=True)
-        self.saliency += self._gates.cpu().double().square().sum(dim=0)
-        self.block_saliency += self._block_gates.cpu().double().square().sum(dim=2)
+        channels, blocks = (each.cpu().double() ** 2 for each in (self._gates, self._block_gates))
+        weights = _equalising(channels.sum(dim=1) if channels.any() else blocks.sum(dim=(0, 1)))
+        self.saliency += weights @ channels
+        self.block_saliency += blocks @ weights
+        self.example_weights.append(weights)
         return self._counted
 
     def _gated_block(self, index: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -130,8 +138,7 @@ class _Meter:
         def note(grad: torch.Tensor) -> None:
             self.reached_blocks[index] = True
             for gates, stand_in in zip(self._block_gates, (before, before * growth), strict=True):
-                own = per_example(grad * (after - stand_in), gates.shape[1])
-                gates[index, : len(own)] += own
+                gates[index] += per_example(grad * (after - stand_in), gates.shape[1] - 1)
 
         if output.requires_grad:
             before, after = given.detach(), output.detach().clone()
@@ -152,11 +159,12 @@ class _Meter:
     def _note(self, key: Any, reader: Reader, activation: torch.Tensor, grad: torch.Tensor) -> None:
         activation, grad = activation.movedim(reader.dim, -1), grad.movedim(reader.dim, -1)
         # Tokens may be flattened into the batch. What does not divide so is one example.
-        examples = 1 if len(activation) % len(self._gates) else len(self._gates)
-        gates = (activation * grad).reshape(examples, -1, activation.shape[-1]).sum(dim=1)
-        self._gates[:examples].index_add_(1, self._axes[reader.axis], gates.to(self._gates.dtype))
+        is_whole = len(activation) % (len(self._gates) - 1)
+        own = self._gates[-1:] if is_whole else self._gates[:-1]
+        gates = (activation * grad).reshape(len(own), -1, activation.shape[-1]).sum(dim=1)
+        own.index_add_(1, self._axes[reader.axis], gates.to(own.dtype))
 
-        reaches = grad.any(dim=-1).reshape(examples, -1)
+        reaches = grad.any(dim=-1).reshape(len(own), -1)
         # An example with no gradient at all is one that the model gets right, and no padding.
         counted = (reaches | ~reaches.any(dim=1, keepdim=True)).reshape(grad.shape[:-1])
         self._counted[key] = counted
@@ -171,8 +179,16 @@ class _Meter:
 
 
 def per_example(products: torch.Tensor, examples: int) -> torch.Tensor:
-    """Their sums. What does not divide into so many is one example."""
-    return products.reshape(1 if len(products) % examples else examples, -1).sum(dim=1)
+    """Their sums, and one more place for what does not divide into so many."""
+    if len(products) % examples:
+        return F.pad(products.sum()[None], (examples, 0))
+    return F.pad(products.reshape(examples, -1).sum(dim=1), (0, 1))
+
+
+def _equalising(squares: torch.Tensor) -> torch.Tensor:
+    """Each example then has 1 in all. The last place, which all share, gets their mean's weight."""
+    totals = torch.cat([squares[:-1], (squares[:-1].mean() + squares[-1] / len(squares))[None]])
+    return torch.where(totals > 0, 1 / totals, 1)
 
 
 def _members(axis: Ids, orders: Sequence[Ids]) -> dict[int, torch.Tensor]:

@@ -46,12 +46,15 @@ def estimate_losses(net: Supernet, probes: Sequence[Probe]) -> Estimates:
     coarse = {each.name: np.r_[of_blocks.get(each.name, 0), 0.0] for each in net.depth.variables}
     for variable in net.resolution.variables:
         routes = [net.resolution.resizings.get(height) for height in variable.legal_widths()]
-        lost = sum((_resizing_losses(net.model, routes, probe) for probe in probes), np.zeros(1))
+        of_batches = partial(_resizing_losses, net.model, routes)
+        lost = sum(map(of_batches, probes, importance.example_weights), np.zeros(1))
         coarse[variable.name] = np.maximum.accumulate(lost[::-1])[::-1]
     return Estimates(importance, coarse)
 
 
-def _resizing_losses(model: nn.Module, routes: Sequence[Route | None], probe: Probe) -> Floats:
+def _resizing_losses(
+    model: nn.Module, routes: Sequence[Route | None], probe: Probe, weights: torch.Tensor
+) -> Floats:
     """The gate is on the change of the outputs against those of the last route."""
     outputs: list[torch.Tensor] = []
 
@@ -76,6 +79,6 @@ def _resizing_losses(model: nn.Module, routes: Sequence[Route | None], probe: Pr
             probe.loss(model)
             changes = (grad * (outputs[at] - whole[at]) for at, grad in grads.items())
             losses[index] = sum(
-                per_example(each, probe.examples).square().sum() for each in changes
+                per_example(each, probe.examples).cpu().double() ** 2 @ weights for each in changes
             )
     return losses
