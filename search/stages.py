@@ -12,6 +12,25 @@ class Stage:
     bin_size: float
 
 
+def geometric_stages(
+    start: Mapping[str, float], budget: Mapping[str, float], count: int
+) -> list[Stage]:
+    """Each keeps the same share of the costs before it."""
+    return [
+        Stage(number, part_way(start, budget, number / count), 1) for number in range(1, count + 1)
+    ]
+
+
+def part_way(
+    start: Mapping[str, float], budget: Mapping[str, float], share: float
+) -> dict[str, float]:
+    """The limits at that `share` of the way down, on a logarithmic scale."""
+    return {
+        name: type(limit)(limit * max(1, start[name] / limit) ** (1 - share))
+        for name, limit in budget.items()
+    }
+
+
 def stage_schedule(
     start: Mapping[str, float],
     budget: Mapping[str, float],

@@ -13,11 +13,18 @@ from torch import nn
 _MOMENTUM = 0.75
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_STEPS = 3
+# Of a typical singular value. A kernel of zeros must move too.
+_LEAST_SIZE = 0.05
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, kernels: Iterable[nn.Parameter], lr: float) -> None:
+    """If `is_relative`, the rate is a share of each kernel's size, which varies once trained."""
+
+    def __init__(
+        self, kernels: Iterable[nn.Parameter], lr: float, is_relative: bool = False
+    ) -> None:
         super().__init__(kernels, {"lr": lr})
+        self._is_relative = is_relative
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -38,6 +45,8 @@ class Muon(torch.optim.Optimizer):
         ]
         matrices = orthogonalised([update.flatten(1) for update in updates])
         for kernel, update, matrix in zip(kernels, updates, matrices, strict=True):
+            if self._is_relative:
+                matrix *= (kernel.norm() / min(matrix.shape) ** 0.5).clamp(min=_LEAST_SIZE)
             kernel.add_(matrix.reshape(update.shape).movedim(-1, 1), alpha=-group["lr"])
 
 

@@ -13,6 +13,8 @@ from cafenet.recipes.schema import TrainingSettings
 from supernet.tensors import map_tensors
 
 _MUON_DECAY = 0.05
+# Muon's cost for each weight grows with the rank, and beyond this it outweighs the gain.
+_MOST_SMALL_RANK = 128
 _NUMBER = ":number"
 """Ends the key of a state that is a plain number."""
 
@@ -33,6 +35,7 @@ class Optimizer:
     """Unless `decay_unused`, weights that got no gradient in a step do not decay in it.
 
     A user's `factory` takes the place of the update rule of `settings`, but not of the schedule.
+    With a `kernel_lr`, AdamW leaves small dense convolutions to Muon, at that relative rate.
     """
 
     def __init__(
@@ -41,8 +44,9 @@ class Optimizer:
         settings: TrainingSettings,
         decay_unused: bool = True,
         factory: OptimizerFactory | None = None,
+        kernel_lr: float = 0.0,
     ) -> None:
-        self._settings, self._decay_unused = settings, decay_unused
+        self._settings, self._decay_unused, self._kernel_lr = settings, decay_unused, kernel_lr
         self._trained = {
             name: each for name, each in model.named_parameters() if each.requires_grad
         }
@@ -62,7 +66,8 @@ class Optimizer:
                 parameter.grad = parameter.grad.to_dense()
         if settings.clip_norm:
             nn.utils.clip_grad_norm_(self._trained.values(), settings.clip_norm)
-        self._decay(self._kernels, -settings.muon_lr * factor * _MUON_DECAY)
+        if settings.optimizer == "muon":
+            self._decay(self._kernels, -settings.muon_lr * factor * _MUON_DECAY)
         if not self._decay_unused and settings.optimizer == "adamw":
             self._decay(self._matrices, -settings.lr * factor * settings.weight_decay)
         elif not self._decay_unused:
@@ -74,9 +79,11 @@ class Optimizer:
 
     def take_over(self, wide: "Optimizer", cut: CutState) -> None:
         """Carry on from `wide`, which is left empty, with all of its state cut like the weights."""
-        for part, old in zip(self._parts, wide._parts, strict=True):
+        for part, old in zip(self._parts, wide._parts, strict=False):
+            own = {id(each) for group in part.param_groups for each in group["params"]}
             for name, parameter in self._trained.items():
-                if state := old.state.pop(wide._trained[name], None):
+                # A cut may hand a kernel from one part to the other, and it then starts anew.
+                if (state := old.state.pop(wide._trained[name], None)) and id(parameter) in own:
                     select = partial(_narrowed_state, cut, name, parameter)
                     part.state[parameter] = map_tensors(select, state)
 
@@ -114,14 +121,16 @@ class Optimizer:
         settings, vectors = self._settings, list[nn.Parameter]()
         for parameter in self._trained.values():
             is_dense_kernel = parameter.ndim > 2 and min(parameter.shape[:2]) > 1
-            if is_dense_kernel and settings.optimizer == "muon":
+            is_small = is_dense_kernel and min(parameter.flatten(1).shape) <= _MOST_SMALL_RANK
+            if is_dense_kernel if settings.optimizer == "muon" else is_small and self._kernel_lr:
                 self._kernels.append(parameter)
             else:
                 (self._matrices if parameter.ndim > 1 else vectors).append(parameter)
         decay = settings.weight_decay if self._decay_unused else 0.0
         groups: Any = [{"params": self._matrices, "weight_decay": decay}, {"params": vectors}]
         if settings.optimizer == "adamw":
-            return [torch.optim.AdamW(groups, settings.lr, weight_decay=0.0, fused=True)]
+            adamw = torch.optim.AdamW(groups, settings.lr, weight_decay=0.0, fused=True)
+            return [adamw, Muon(self._kernels, self._kernel_lr, True)] if self._kernels else [adamw]
         sgd = torch.optim.SGD(
             groups, settings.lr, settings.momentum, nesterov=settings.momentum > 0, fused=True
         )

@@ -27,8 +27,6 @@ class DistillingStep(PlainStep):
     teacher: Model
     share: float
     temperature: float
-    may_surpass: bool = False
-    """Leave the teacher out of a batch on which the student's loss is already the lower one."""
 
     def __call__(self, batch: Batch, rng: np.random.Generator) -> torch.Tensor:
         # A loss that draws noise must draw the same for both.
@@ -36,5 +34,4 @@ class DistillingStep(PlainStep):
             taught = self.task.forward(self.teacher, batch)
         loss, outputs = self.task.forward(self.model, batch)
         imitation = self.task.distillation_loss(outputs, taught.outputs, batch, self.temperature)
-        mixed = self.share * imitation + (1 - self.share) * loss
-        return torch.where(loss < taught.loss, loss, mixed) if self.may_surpass else mixed
+        return self.share * imitation + (1 - self.share) * loss

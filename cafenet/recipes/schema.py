@@ -216,16 +216,21 @@ class ShrinkSettings(ScheduleSettings):
     lr: float | None = Field(default=None, gt=0)
     """Peak rate of AdamW. Unset: 0.002 with batch norm; else 0.06 over the layers' median fan-in,
     within 0.00005 and 0.002."""
+    kernel_lr: float | None = Field(default=None, ge=0, lt=1)
+    """Peak rate of Muon, as a share of each kernel's size, for dense convolutions with up to 128
+    outputs. With 0, AdamW trains them. Unset: 0.03 with batch norm, unless `lr` is set; else 0."""
     weight_decay: float = Field(default=0.01, ge=0)
-    """Not applied to biases and norms."""
+    """Of AdamW. Not applied to biases and norms."""
     distill: float | None = Field(default=None, ge=0, le=1)
     """Share of the loss that follows the original's outputs. Unset: 0.5 for batches with labels,
     else 0."""
     distill_on: Literal["all", "behind"] | None = None
-    """The batches that are distilled: all, or those on which the student's loss is still above the
-    original's. Unset: all if `distill` is set."""
+    """The batches that are distilled: all, or those on which the student's loss is over 1.5 times
+    the original's mean. Unset: all if `distill` is set."""
     temperature: float = Field(default=2.0, gt=0)
     """Of that distillation."""
+    feature_weight: float = Field(default=20.0, ge=0)
+    """Of the error in the last layer's inputs, beside that in the outputs. Only for classes."""
     allocation: Literal["importance", "uniform"] = "importance"
     """With `uniform`, the result is the network of `baseline`: all widths keep one ratio, and
     importance only chooses their channels."""

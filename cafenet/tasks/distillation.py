@@ -24,8 +24,7 @@ def distillation_loss(
     if not isinstance(labels, torch.Tensor):
         return F.mse_loss(outputs, targets)
     if dim is not None and not labels.is_floating_point():
-        # Padding and void pixels have a label that is no class.
-        counted = ((labels >= 0) & (labels.long() < outputs.shape[dim])).unsqueeze(dim)
+        counted = _is_class(labels, outputs.shape[dim]).unsqueeze(dim)
         divergence = partial(_divergence, dim=dim, temperature=temperature)
         if (pieces := outputs.numel() // _MOST_LOGITS + 1) > 1:
             divergence = partial(checkpoint, divergence, use_reentrant=False)
@@ -41,6 +40,23 @@ def distillation_loss(
         )
         return (own - least) * temperature**2
     return F.mse_loss(outputs, targets)
+
+
+def feature_loss(
+    features: torch.Tensor, targets: torch.Tensor, labels: torch.Tensor, classes: int
+) -> torch.Tensor:
+    """The mean squared error over the targets' variance. Channels are last."""
+    features, targets = widened((features, targets))
+    is_aligned = labels.shape == targets.shape[:-1]
+    counted = _is_class(labels, classes) if is_aligned else torch.ones_like(targets[..., 0])
+    shares = (counted / counted.sum().clamp(min=1) / targets.shape[-1])[..., None]
+    variance = ((targets - (targets * shares).sum()).square() * shares).sum()
+    return ((features - targets).square() * shares).sum() / variance.clamp(min=1e-12)
+
+
+def _is_class(labels: torch.Tensor, classes: int) -> torch.Tensor:
+    """Padding and void pixels have a label that is none."""
+    return (labels >= 0) & (labels.long() < classes)
 
 
 def _divergence(

@@ -33,11 +33,11 @@ from experiments.benchmark.originals import train_original
 from experiments.benchmark.ours import VARIANTS
 from experiments.benchmark.plot import draw
 from experiments.benchmark.rows import ROWS, Row
-from experiments.benchmark.running import PEER, run_method
+from experiments.benchmark.running import PEER, PLAIN_PEER, run_method
 from experiments.benchmark.table import as_markdown, summarize
 from experiments.benchmark.tuning import SWEEP, tune
 
-_USUAL_METHODS = ["ours", "half-time", "no-training", "uniform", PEER]
+_USUAL_METHODS = ["ours", "half-time", "no-training", "uniform", PEER, PLAIN_PEER]
 
 
 def prepare_rows(options: argparse.Namespace) -> None:
@@ -119,7 +119,9 @@ def parse_options() -> argparse.Namespace:
     for step in (running, table):
         step.add_argument("--score-on", choices=("test", "validation"), default="test")
     tuning.add_argument("--only", nargs="+", choices=sorted({*SWEEP}), default=SWEEP)
-    running.add_argument("--methods", nargs="+", choices=[*VARIANTS, PEER], default=_USUAL_METHODS)
+    running.add_argument(
+        "--methods", nargs="+", choices=[*VARIANTS, PEER, PLAIN_PEER], default=_USUAL_METHODS
+    )
     running.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     running.add_argument("--set", action="append", metavar="KEY=VALUE", help="a setting of shrink")
     running.add_argument("--again", action="store_true", help="also repeat finished entries")

@@ -22,7 +22,7 @@ def prune_and_train(
     end = perf_counter() + seconds
     torch.manual_seed(seed)
     model = with_linear_layers(copy.deepcopy(workload.original))
-    training, full = Training(workload, settings.distill), workload.flops(model)
+    training, full = Training(workload, settings), workload.flops(model)
     pruner = Pruner(model, workload.example(), settings)
     rounds, steps = SCHEDULES[settings.schedule]
     for turn in range(rounds):
@@ -32,17 +32,19 @@ def prune_and_train(
                 count = settings.gradient_batches * (4 if rounds * steps == 1 else 1)
                 _take_gradients(model, training, count)
             pruner.prune_to(round(full * (budget / full) ** (step / (rounds * steps))))
+        if training.teacher:
+            training.teacher.kept = pruner.kept_features
         if turn == 0:
             start = perf_counter()
         share = 1 if turn + 1 == rounds else _PRUNING_SHARE * (turn + 1) / (rounds - 1)
-        training.train(model, settings.lr, (start, end), until=start + share * (end - start))
+        training.train(model, (start, end), until=start + share * (end - start))
     return model.eval()
 
 
 def usual_seconds(workload: Workload, budget: int) -> dict[str, float]:
     """Of `pruning` with the settings that the tuning starts from, and of an `epoch` after it."""
     start = perf_counter()
-    model = prune_and_train(workload, budget, 0, 0, PeerSettings(lr=0))
+    model = prune_and_train(workload, budget, 0, 0, PeerSettings())
     return {"pruning": perf_counter() - start, "epoch": seconds_per_epoch(workload, model)}
 
 

@@ -45,10 +45,15 @@ def head_sizes(model: nn.Module) -> dict[nn.Module, int]:
     return sizes
 
 
+def last_layer(model: nn.Module) -> tuple[str, nn.Linear | nn.Conv2d]:
+    modules = reversed(list(model.named_modules()))
+    return next((name, each) for name, each in modules if isinstance(each, nn.Linear | nn.Conv2d))
+
+
 def ignored_layers(model: nn.Module) -> list[nn.Module]:
     """The last layer, and DistilBERT's one before it, which costs too little to be worth a cut."""
-    layers = [each for each in model.modules() if isinstance(each, nn.Linear | nn.Conv2d)]
-    return [layers[-1], getattr(model, "pre_classifier", layers[-1])]
+    last = last_layer(model)[1]
+    return [last, getattr(model, "pre_classifier", last)]
 
 
 def update_attributes(model: Any) -> None:

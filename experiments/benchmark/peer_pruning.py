@@ -18,7 +18,12 @@ import torch_pruning as tp
 from torch import nn
 
 from cafenet.errors import InputError
-from experiments.benchmark.peer_models import head_sizes, ignored_layers, update_attributes
+from experiments.benchmark.peer_models import (
+    head_sizes,
+    ignored_layers,
+    last_layer,
+    update_attributes,
+)
 from experiments.benchmark.peer_settings import PeerSettings
 from supernet.tensors import Inputs
 from supernet.tracing.counting import dispatched_flops
@@ -50,6 +55,9 @@ class Pruner:
         self._importance = _IMPORTANCES[settings.importance](normalizer=settings.normalizer)
         self._head_sizes = head_sizes(model)
         self._first_widths: dict[Hashable, int] = {}
+        self._head = last_layer(model)[1]
+        self.kept_features = torch.arange(self._head.weight.shape[1])
+        """Of the channels that the last layer read at first."""
 
     def prune_to(self, budget: int) -> None:
         # Traced anew, since the graph remembers the sizes of splits and concatenations.
@@ -71,7 +79,12 @@ class Pruner:
             else:
                 settled.add(index)
         for index, count in removed.items():
-            ranked[index].group.prune(ranked[index].units[:count].flatten().tolist())
+            root, channels = ranked[index].group[0].dep, ranked[index].units[:count].flatten()
+            for dep, gone in graph.get_pruning_group(root.layer, root.handler, channels.tolist()):
+                if dep.layer is self._head and graph.is_in_channel_pruning_fn(dep.handler):
+                    stays = ~torch.isin(torch.arange(len(self.kept_features)), torch.tensor(gone))
+                    self.kept_features = self.kept_features[stays]
+            ranked[index].group.prune(channels.tolist())
         update_attributes(self._model)
 
     def _groups(self, graph: Any) -> list[Any]:

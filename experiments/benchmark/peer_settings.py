@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+from cafenet.methods.shrinking.settings import KERNEL_RATE
+
 SCHEDULES = {"iterative": (1, 10), "one shot": (1, 1), "gradual": (5, 2)}
 """Rounds with training between them, and the pruning steps of each round."""
 
 
 @dataclass(frozen=True)
 class PeerSettings:
-    lr: float
+    lr: float = 2e-3
     importance: str = "taylor"
     ranking: str = "global"
     normalizer: str | None = "mean"
@@ -21,6 +23,14 @@ class PeerSettings:
     """For Taylor importance, in each step."""
     round_to: int = 8
     distill: bool = False
+    """As `shrink` does, features and cache included."""
+    kernel_lr: float = 0.0
+    """As `shrink.kernel_lr`."""
+
+    @property
+    def is_plain(self) -> bool:
+        """It takes nothing from CafeNet but the kernels."""
+        return not (self.distill or self.kernel_lr)
 
 
 CHOICES: dict[str, list[dict[str, Any]]] = {
@@ -36,7 +46,12 @@ CHOICES: dict[str, list[dict[str, Any]]] = {
     ],
     "hidden": [{"hidden": False}, {"hidden": True}],
     "schedule": [{"schedule": name} for name in SCHEDULES],
-    "distill": [{"distill": False}, {"distill": True}],
     "gradient_batches": [{"gradient_batches": 2}, {"gradient_batches": 6}],
     "round_to": [{"round_to": 8}, {"round_to": 1}],
 }
+
+OUR_TRAINING: dict[str, list[dict[str, Any]]] = {
+    "distill": [{"distill": False}, {"distill": True}],
+    "kernel_lr": [{"kernel_lr": 0.0}, {"kernel_lr": KERNEL_RATE}],
+}
+"""What it is offered beyond that, so that only the cut differs."""

@@ -15,7 +15,7 @@ from experiments.benchmark.peer_settings import PeerSettings
 from experiments.benchmark.rows import Row
 from experiments.benchmark.tuning import tuned
 
-PEER = "torch-pruning"
+PEER, PLAIN_PEER = "torch-pruning", "torch-pruning-plain"
 
 
 def run_method(
@@ -30,11 +30,11 @@ def run_method(
     """`overrides` are settings of `shrink`, and become part of the method's name."""
     workload, budget = comparison.workload, comparison.budget
     make: Callable[[], nn.Module]
-    if method == PEER:
+    if method in (PEER, PLAIN_PEER):
         if not (choice := tuned(comparison, row)):
             raise InputError("Torch-Pruning has no settings for this row yet. Run `tune` first.")
-        seconds, settings = comparison.seconds, choice
-        peer = PeerSettings(**choice["settings"])
+        seconds, settings = comparison.seconds, choice["settings" if method == PEER else "plain"]
+        peer = PeerSettings(**settings)
         make = partial(prune_and_train, workload, budget, seconds, seed, peer)
     else:
         variant = VARIANTS[method]

@@ -13,11 +13,11 @@ from cafenet.files import write_json
 from cafenet.hashing import digest
 from experiments.benchmark.comparison import Comparison
 from experiments.benchmark.peer import prune_and_train
-from experiments.benchmark.peer_settings import CHOICES, PeerSettings
+from experiments.benchmark.peer_settings import CHOICES, OUR_TRAINING, PeerSettings
 from experiments.benchmark.rows import Row
 
-# The rate comes twice, since the best one depends on all else.
-SWEEP = ("lr", *CHOICES, "lr")
+# The best rate depends on all else.
+SWEEP = (*CHOICES, "lr", *OUR_TRAINING, "lr")
 
 _SEED = 100
 
@@ -27,13 +27,17 @@ def tune(comparison: Comparison, row: Row, sweep: Sequence[str] = SWEEP) -> None
     score = cache(partial(_trial, comparison, row.sign))
     last = tuned(comparison, row)
     best = PeerSettings(**last["settings"]) if last else PeerSettings(row.lr)
+    plain = PeerSettings(**last["plain"]) if last else best
     for name in sweep:
         if name == "lr":
             best = _with_best_rate(best, score)
         elif _matters(name, best, is_transformer=comparison.workload.loss is None):
-            best = max([best, *(replace(best, **each) for each in CHOICES[name])], key=score)
+            others = [replace(best, **each) for each in (CHOICES | OUR_TRAINING)[name]]
+            best = max([best, *others], key=score)
+        plain = best if best.is_plain else plain
         choice = {
             "settings": asdict(best),
+            "plain": asdict(plain),
             "percent": comparison.percent,
             "epochs": comparison.epochs,
         }
@@ -54,8 +58,8 @@ def _choice_file(comparison: Comparison, percent: float) -> Path:
 def _matters(name: str, settings: PeerSettings, is_transformer: bool) -> bool:
     if name == "gradient_batches":
         return settings.importance != "magnitude"
-    # Transformers are so wide that rounding changes nothing but their speed.
-    return name != ("round_to" if is_transformer else "hidden")
+    # Transformers have no kernels, and are so wide that rounding changes only their speed.
+    return name not in (("round_to", "kernel_lr") if is_transformer else ("hidden",))
 
 
 def _with_best_rate(best: PeerSettings, score: Callable[[PeerSettings], float]) -> PeerSettings:

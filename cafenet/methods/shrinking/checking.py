@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -23,6 +24,8 @@ from cafenet.tasks.loaders.trying import checked_on, fitted_caller, warn_of_idle
 from cafenet.tasks.objective import guarded, widened
 from cafenet.tasks.signatures import Signatures, projected
 from cafenet.tasks.values import check_values
+
+_BATCHES_TRIED_IN_A_HURRY = 8
 
 
 def tried_task(
@@ -53,10 +56,17 @@ def tried_task(
         (recipe.shrink.calibration_examples or 1) / caller.inputs(model, first).batch_size()
     )
     sample = widened(train.sample(batches, recipe.seed))
-    caller = checked_on(caller, model, [*sample, *widened(train.odd_batches())])
+    tried = sample
+    if recipe.shrink.time_limit:
+        # The plan may have no time for most of the sample.
+        tried = sample[:: math.ceil(len(sample) / _BATCHES_TRIED_IN_A_HURRY)]
+    caller, losses = checked_on(caller, model, [*tried, *widened(train.odd_batches())])
     warn_of_idle_heads(model, caller.inputs(model, first))
     evaluator = Evaluator(val, caller, arguments.metric, arguments.evaluate, model)
-    task = LoaderTask(train, _is_sharded(train, ranks), sample, caller, evaluator, model)
+    usual_loss = fmean(losses[: len(tried)])
+    task = LoaderTask(
+        train, _is_sharded(train, ranks), sample, caller, evaluator, model, usual_loss
+    )
     counts = set(ranks.gathered(task.batches_per_epoch(ranks.size))) if recipe.shrink.epochs else ()
     if len(counts) > 1 or 0 in counts:
         raise InputError(

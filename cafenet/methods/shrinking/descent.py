@@ -2,19 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-
-from torch import nn
+from functools import cached_property, partial
 
 from cafenet.engine.optimizer import Optimizer, OptimizerFactory
 from cafenet.engine.pace import Pace, TimedPace
 from cafenet.engine.runtime import Runtime
-from cafenet.engine.steps import DistillingStep, PlainStep, Step
+from cafenet.engine.steps import PlainStep, Step
 from cafenet.engine.trainer import Trainer
 from cafenet.engine.writer import RunWriter
 from cafenet.methods.shrinking.clock import Clock
 from cafenet.methods.shrinking.cutting import Chooser, Cutter
 from cafenet.methods.shrinking.settings import loss_weights, training_settings
+from cafenet.methods.shrinking.teacher import Teacher
 from cafenet.methods.stage_loop import Choice, descend
 from cafenet.recipes.schema import ShrinkRecipe
 from cafenet.seeding import derive_seed
@@ -37,7 +36,7 @@ class NoTraining:
 @dataclass(frozen=True)
 class ContinuousTraining:
     trainer: Trainer
-    step_of: Callable[[nn.Module], Step]
+    step_of: Callable[[Supernet], Step]
     stage_count: int
     cutting_share: float
 
@@ -48,7 +47,7 @@ class ContinuousTraining:
         return min(round(progress * self.cutting_share * length), length - 1)
 
     def train(self, net: Supernet, stage: Stage) -> None:
-        self.trainer.train(self.step_of(net.model), until=self.cut_position(stage))
+        self.trainer.train(self.step_of(net), until=self.cut_position(stage))
 
     def follow(self, narrow: Supernet, cut: Cut) -> None:
         self.trainer.follow(
@@ -124,24 +123,25 @@ class Descent:
         self.tell_clock(list(net.widest.values()))
         schedule = training_settings(self.recipe.shrink)
         seed = derive_seed(self.recipe.seed, "shrink", *seed_parts)
-        optimizer = partial(Optimizer, factory=self.optimizer)
+        kernel_lr = self.recipe.shrink.kernel_lr or 0.0
+        optimizer = partial(Optimizer, factory=self.optimizer, kernel_lr=kernel_lr)
         return Trainer(
             name, net, self.task, schedule, seed, self.runtime, writer, optimizer, new_pace
         )
 
     def finish(self, trainer: Trainer, net: Supernet) -> None:
-        trainer.train(self.step(net.model))
+        trainer.train(self.step(net))
         trainer.recalibrate_batch_norm(net.model)
         self.runtime.ranks.share(net)
 
-    def step(self, model: nn.Module) -> Step:
-        settings, teacher = self.recipe.shrink, self.net.model
-        if not settings.distill:
-            return PlainStep(model, self.task)
-        may_surpass = settings.distill_on == "behind"
-        return DistillingStep(
-            model, self.task, teacher, settings.distill, settings.temperature, may_surpass
-        )
+    def step(self, net: Supernet) -> Step:
+        if self.recipe.shrink.distill:
+            return self._teacher.step(net)
+        return PlainStep(net.model, self.task)
+
+    @cached_property
+    def _teacher(self) -> Teacher:
+        return Teacher(self.net, self.task, self.recipe.shrink)
 
     def tell_clock(self, candidate: Sequence[int]) -> None:
         """What is still to be done takes less time with a smaller network."""

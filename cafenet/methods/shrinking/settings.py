@@ -17,6 +17,8 @@ USUAL_DISTILLATION = 0.5
 # The importance of channels allows for the refit, and that of a block does not.
 _WEIGHTS_WITH_TRAINING = {"depth": 0.1}
 _WEIGHTS_WITHOUT = {"depth": 0.3}
+_RATE_WITH_BATCH_NORM = 5e-3
+KERNEL_RATE = 0.03
 _HIGHEST_RATE = 2e-3
 _LOWEST_RATE = 5e-5
 _RATE_TIMES_FAN_IN = 0.06
@@ -24,10 +26,11 @@ _RATE_TIMES_FAN_IN = 0.06
 
 def suited_defaults(model: nn.Module, asked: ShrinkSettings) -> Flat:
     """Training repairs a rough cut, so with it the time goes into more and cheaper stages."""
-    epochs = asked.epochs
+    epochs, has_norm = asked.epochs, any(isinstance(each, _BatchNorm) for each in model.modules())
     return (
         {
-            "shrink.lr": _usual_rate(model),
+            "shrink.lr": _RATE_WITH_BATCH_NORM if has_norm else _rate_by_fan_in(model),
+            "shrink.kernel_lr": KERNEL_RATE if has_norm and asked.lr is None else 0.0,
             "shrink.calibration_examples": 256 if epochs else 512,
             "shrink.refit_passes": 1 if epochs else 4,
         }
@@ -40,10 +43,10 @@ def loss_weights(settings: ShrinkSettings) -> dict[str, float]:
     return _WEIGHTS_WITH_TRAINING if settings.epochs else _WEIGHTS_WITHOUT
 
 
-def _usual_rate(model: nn.Module) -> float:
+def _rate_by_fan_in(model: nn.Module) -> float:
     """Adam moves a layer's outputs in proportion to its fan-in, unless batch norm undoes that."""
     fan_ins = [each[0].numel() for each in model.parameters() if each.ndim > 1 and len(each)]
-    if not fan_ins or any(isinstance(module, _BatchNorm) for module in model.modules()):
+    if not fan_ins:
         return _HIGHEST_RATE
     return float(
         f"{min(_HIGHEST_RATE, max(_LOWEST_RATE, _RATE_TIMES_FAN_IN / median(fan_ins))):.2g}"

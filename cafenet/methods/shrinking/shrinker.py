@@ -24,7 +24,7 @@ from cafenet.methods.shrinking.within_drop import WithinDrop
 from cafenet.runs.folder import WIDTHS
 from cafenet.tasks.objective import widened
 from flops.constraints import Constraints
-from search.stages import Stage, stage_schedule
+from search.stages import Stage, geometric_stages
 from supernet.config_shapes import ConfigShapes
 from supernet.dimensions import Widths
 from supernet.network import Supernet
@@ -114,7 +114,7 @@ class Shrinker:
 
     def _stages(self, constraints: Constraints) -> list[Stage]:
         widest = constraints.costs(list(self.descent.net.widest.values()))
-        return stage_schedule(
+        return geometric_stages(
             widest, constraints.limits, self.descent.recipe.shrink.stages or USUAL_STAGES
         )
 

@@ -14,7 +14,7 @@ from cafenet.methods.shrinking.descent import Descent
 from cafenet.progress import Progress
 from cafenet.tasks.loaders.task import LoaderTask
 from cafenet.tasks.task import Batch, Forward
-from search.stages import stage_schedule
+from search.stages import geometric_stages
 from supernet.dimensions import Widths
 
 
@@ -82,7 +82,7 @@ def time_a_cut(descent: Descent, allocate: Allocator) -> CutSeconds:
     cutter.refit_passes = min(1, cutter.refit_passes)
     widest = constraints.costs(list(net.widest.values()))
     with timings.of("search"):
-        choice = cutter.search(net, stage_schedule(widest, constraints.limits, 2)[0])
+        choice = cutter.search(net, geometric_stages(widest, constraints.limits, 2)[0])
     timings.seconds["forward"] = 0
     with timings.of("cutting"):
         narrow, cut = net.narrowed(net.width.atoms_around(*choice), choice.widths)

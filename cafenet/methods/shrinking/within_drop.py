@@ -20,7 +20,7 @@ from cafenet.methods.shrinking.descent import Descent, NoTraining
 from cafenet.methods.stage_loop import descend
 from cafenet.runs import FORMAT
 from cafenet.runs.folder import STAGES, RunFolder
-from search.stages import Stage
+from search.stages import Stage, part_way
 from supernet.network import Supernet
 
 _KEPT_BY_A_STAGE = 0.8
@@ -88,13 +88,9 @@ class WithinDrop:
         return metric is not None and self.original_metric - metric <= allowed
 
     def _limits(self, share: float) -> dict[str, float]:
-        limits = self.descent.constraints.limits
-        return {
-            name: type(limit)(limit * ratio ** (1 - share))
-            for (name, limit), ratio in zip(
-                limits.items(), _ratios(self.descent.net, self.descent), strict=True
-            )
-        }
+        constraints = self.descent.constraints
+        widest = constraints.costs(list(self.descent.net.widest.values()))
+        return part_way(widest, constraints.limits, share)
 
     def _share_reached(self, net: Supernet) -> float:
         """A block or a coarse step may take a cut far below its aim."""

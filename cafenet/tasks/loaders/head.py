@@ -43,5 +43,9 @@ class Head:
             return self
         return Head(self.index, class_dims(self.of(outputs), labels) or self.class_dims)
 
+    @property
+    def class_dim(self) -> int | None:
+        return self.class_dims[0] if len(self.class_dims) == 1 else None
+
     def of(self, outputs: Any) -> torch.Tensor:
         return arrays_in(outputs)[self.index]

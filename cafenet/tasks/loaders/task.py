@@ -32,6 +32,8 @@ class LoaderTask:
     evaluator: Evaluator
     model: nn.Module
     """Only to be shown to `batch_loss`, which tells what it would be called with."""
+    original_loss: float
+    """Its mean on the training batches that it was tried on."""
 
     def batches_per_epoch(self, ranks: int) -> int:
         return self.train.length // (1 if self.is_sharded else ranks)
@@ -61,9 +63,8 @@ class LoaderTask:
         self, outputs: Any, targets: Any, batch: Batch, temperature: float
     ) -> torch.Tensor:
         head = self.caller.head
-        dim = head.class_dims[0] if len(head.class_dims) == 1 else None
         return distillation_loss(
-            head.of(outputs), head.of(targets), labels_of(batch), temperature, dim
+            head.of(outputs), head.of(targets), labels_of(batch), temperature, head.class_dim
         )
 
     def probes(self, of_outputs: bool = False) -> list[Probe]:

@@ -45,19 +45,22 @@ def fitted_caller(caller: Caller, model: nn.Module, first: Batch) -> Caller:
 
 
 @torch.no_grad()
-def checked_on(caller: Caller, model: nn.Module, batches: Iterable[Batch]) -> Caller:
-    """More batches may fail, or may tell where the classes are."""
+def checked_on(
+    caller: Caller, model: nn.Module, batches: Iterable[Batch]
+) -> tuple[Caller, list[float]]:
+    """More batches may fail, or may tell where the classes are. Also gives their losses."""
+    losses = []
     for batch in batches:
         with as_input_error(f"The model or its loss fails on {_described(batch)}", Exception):
             loss, outputs = caller.forward(caller.at_rest(model), batch)
-        require_finite(loss, f"The loss on {_described(batch)}")
+        losses.append(require_finite(loss, f"The loss on {_described(batch)}"))
         caller = replace(caller, head=caller.head.after(outputs, labels_of(batch)))
     if len(caller.head.class_dims) > 1 and not (caller.loss or caller.batch_loss):
         raise InputError(
             "The outputs have as many positions as classes, so it is not clear which dimension "
             "holds the classes. Give loss=."
         )
-    return caller
+    return caller, losses
 
 
 @torch.no_grad()

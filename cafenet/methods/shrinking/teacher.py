@@ -1,0 +1,93 @@
+"""Distillation from the original: of its outputs, and of the features that its last layer reads.
+
+On examples that the original has learnt by heart, its outputs say little more than the labels.
+Its features still do, and the student's channels are some of its own, so they need no projection.
+"""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from cafenet.engine.steps import Step
+from cafenet.recipes.schema import ShrinkSettings
+from cafenet.seeding import seeded
+from cafenet.tasks.distillation import distillation_loss, feature_loss
+from cafenet.tasks.loaders.calls import labels_of
+from cafenet.tasks.loaders.example_cache import ExampleCache, Results
+from cafenet.tasks.loaders.task import LoaderTask
+from cafenet.tasks.task import Batch, Forward
+from supernet.features import last_features
+from supernet.network import Supernet
+from supernet.tensors import device_of
+
+# Nearer than this, the original holds its student back more than it helps.
+_BEHIND_BY = 0.5
+
+
+def is_behind(loss: torch.Tensor, original_loss: float) -> bool:
+    return bool(loss > original_loss + _BEHIND_BY * abs(original_loss))
+
+
+def distilled(
+    loss: torch.Tensor,
+    own: Results,
+    wanted: Results,
+    labels: Any,
+    class_dim: int | None,
+    settings: ShrinkSettings,
+) -> torch.Tensor:
+    """`own` and `wanted` are the outputs, and then perhaps the features in the same channels."""
+    imitation = distillation_loss(own[0], wanted[0], labels, settings.temperature, class_dim)
+    for features, targets in zip(own[1:], wanted[1:], strict=False):
+        # At another resolution, maps of features have other sizes.
+        if class_dim is not None and features.shape == targets.shape:
+            error = feature_loss(features, targets, labels, own[0].shape[class_dim])
+            imitation = imitation + settings.feature_weight * error
+    return loss.lerp(imitation.to(loss.dtype), settings.distill or 0)
+
+
+class Teacher:
+    def __init__(self, original: Supernet, task: LoaderTask, settings: ShrinkSettings) -> None:
+        self._model, self._task, self._settings = original.model, task, settings
+        self._cache, self._head = ExampleCache(), task.caller.head
+        # Only a loss over classes has a known scale, against which the features' can be weighed.
+        is_wanted = settings.feature_weight and self._head.class_dim is not None
+        self._features = last_features(original, task.probes()[0]) if is_wanted else None
+
+    def step(self, student: Supernet) -> Step:
+        kept = self._features.kept_by(student.width.layout) if self._features else torch.arange(0)
+        return partial(self._loss, student.model, kept.to(device_of(student)))
+
+    def _loss(
+        self, student: nn.Module, kept: torch.Tensor, batch: Batch, rng: np.random.Generator
+    ) -> torch.Tensor:
+        # A loss that draws noise must draw the same for both.
+        seed = int(torch.randint(1 << 31, (), device="cpu"))
+        (loss, outputs), features = self._forward(student, batch, seed)
+        if self._settings.distill_on == "behind" and not is_behind(loss, self._task.original_loss):
+            return loss
+        with seeded(seed):
+            inputs = self._task.caller.inputs(self._model, batch)
+        targets, *taught = self._cache.results(inputs, partial(self._taught, batch, seed))
+        own, wanted = (
+            (self._head.of(outputs), *features),
+            (targets, *(f[..., kept] for f in taught)),
+        )
+        return distilled(loss, own, wanted, labels_of(batch), self._head.class_dim, self._settings)
+
+    @torch.no_grad()
+    def _taught(self, batch: Batch, seed: int) -> list[torch.Tensor]:
+        (_, outputs), features = self._forward(self._model, batch, seed)
+        return [self._head.of(outputs), *features]
+
+    def _forward(
+        self, model: nn.Module, batch: Batch, seed: int
+    ) -> tuple[Forward, list[torch.Tensor]]:
+        with seeded(seed):
+            if not self._features:
+                return self._task.forward(model, batch), []
+            with self._features.noted(model) as seen:
+                return self._task.forward(model, batch), seen[:1]

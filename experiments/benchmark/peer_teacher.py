@@ -1,0 +1,54 @@
+"""The distillation of `shrink`, for a model that Torch-Pruning has cut."""
+
+import copy
+from itertools import islice
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import nn
+
+from cafenet.engine.hardware import Hardware
+from cafenet.methods.shrinking.settings import USUAL_DISTILLATION
+from cafenet.methods.shrinking.teacher import distilled, is_behind
+from cafenet.recipes.schema import ShrinkSettings
+from cafenet.tasks.loaders.example_cache import ExampleCache
+from cafenet.tasks.objective import class_dims
+from experiments.benchmark.peer_models import last_layer
+from experiments.benchmark.workload import Workload, inputs_of, labels_of
+from supernet.tensors import Inputs
+
+_OURS = ShrinkSettings(distill=USUAL_DISTILLATION)
+_BATCHES_FOR_ITS_LOSS = 4
+
+
+class PeerTeacher:
+    def __init__(self, workload: Workload, hardware: Hardware) -> None:
+        self._workload, self._cache = workload, ExampleCache()
+        self._model = hardware.place(copy.deepcopy(workload.original))
+        self._head, layer = last_layer(self._model)
+        self.kept = torch.arange(layer.weight.shape[1])
+        """The features that the student still has."""
+        with torch.no_grad():
+            batches = islice(workload.train, _BATCHES_FOR_ITS_LOSS)
+            self._usual_loss = fmean(workload.forward(self._model, each)[0] for each in batches)
+
+    def loss(self, student: nn.Module, batch: Any) -> torch.Tensor:
+        loss, *own = self._forward(student, batch)
+        if not is_behind(loss, self._usual_loss):
+            return loss
+        with torch.no_grad():
+            logits, features = self._cache.results(
+                Inputs.of([inputs_of(batch)]), lambda: self._forward(self._model, batch)[1:]
+            )
+        labels = labels_of(batch)
+        wanted, dim = (logits, features[..., self.kept]), class_dims(logits, labels)[-1]
+        return distilled(loss, own, wanted, labels, dim, _OURS)
+
+    def _forward(self, model: nn.Module, batch: Any) -> list[torch.Tensor]:
+        """The loss, the logits and the features."""
+        seen: list[torch.Tensor] = []
+        head = model.get_submodule(self._head)
+        with head.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+            loss, logits = self._workload.forward(model, batch)
+        return [loss, logits, seen[0].movedim(1, -1) if isinstance(head, nn.Conv2d) else seen[0]]
