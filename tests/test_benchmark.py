@@ -16,6 +16,7 @@ from cafenet.recipes.schema import ShrinkRecipe  # noqa: E402
 from experiments.benchmark.comparison import Comparison  # noqa: E402
 from experiments.benchmark.ours import VARIANTS  # noqa: E402
 from experiments.benchmark.peer import prune_and_train  # noqa: E402
+from experiments.benchmark.peer_pruning import Pruner  # noqa: E402
 from experiments.benchmark.peer_settings import PeerSettings  # noqa: E402
 from experiments.benchmark.rows import ROWS  # noqa: E402
 from experiments.benchmark.training import Training  # noqa: E402
@@ -87,6 +88,17 @@ def test_the_peer_is_tuned_on_validation_data_alone(workload, tmp_path, monkeypa
     vars(comparison)["seconds"] = 1
     tune(comparison, row, ["lr", "ranking"])
     assert PeerSettings(**tuned(comparison, row)["settings"]) == PeerSettings(4e-3, ranking="local")
+
+
+def test_the_peer_knows_which_features_it_has_kept(workload):
+    model = copy.deepcopy(workload.original)
+    pruner = Pruner(
+        model, workload.example(), PeerSettings(importance="magnitude", ranking="local")
+    )
+    for share in (0.6, 0.3):
+        pruner.prune_to(int(share * flops_of(workload.original)))
+    assert len(pruner.kept_features) < 48
+    assert torch.equal(model[-1].weight, workload.original[-1].weight[:, pruner.kept_features])
 
 
 def test_every_variant_of_ours_has_valid_settings():

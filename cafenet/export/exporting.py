@@ -1,6 +1,7 @@
 """Export a finished network. A file appears only once it has given PyTorch's outputs."""
 
 import math
+import tempfile
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +52,8 @@ def check_destination(path: Path) -> None:
     check_format_name(path.suffix.removeprefix("."))
     for module in ("onnxscript", "onnxruntime") if path.suffix == ".onnx" else ():
         import_extra(module, "onnx")
+    with as_input_error(f"Cannot write {path}", OSError):
+        tempfile.TemporaryFile(dir=next(each for each in path.parents if each.exists())).close()
 
 
 def export_network(finished: Finished, path: Path) -> Export:

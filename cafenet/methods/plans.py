@@ -2,7 +2,7 @@
 
 from cafenet.forecast import Phase
 from cafenet.methods.shrinking.descent import Descent
-from cafenet.methods.shrinking.planning import USUAL_STAGES
+from cafenet.methods.shrinking.settings import stages_to_budget
 from cafenet.methods.shrinking.within_drop import stage_count
 from cafenet.recipes.schema import Recipe
 from cafenet.runs.folder import RunFolder
@@ -28,7 +28,8 @@ def announce_shrinking(descent: Descent, baseline: bool) -> None:
 def _shrink_plan(descent: Descent, baseline: bool) -> dict[str, Phase]:
     settings, task, writer = descent.recipe.shrink, descent.task, descent.writer
     done = len(writer.read(RunFolder.stages)) if writer else 0
-    has_drop, stages = settings.max_drop is not None, settings.stages or USUAL_STAGES
+    has_drop = settings.max_drop is not None
+    stages = stages_to_budget(descent.net, descent.constraints, settings)
     own = min(stage_count(descent), _CUTS_WITHIN_A_DROP) if has_drop else stages
     cuts = max(0, own - done) + baseline * stages
     sample, passes = len(task.sample), settings.refit_passes or 0

@@ -214,7 +214,7 @@ class ShrinkSettings(ScheduleSettings):
     batch_size: int | None = Field(default=None, ge=1)
     """For a `Dataset`, on each rank. Unset: 64, or less for a small set."""
     lr: float | None = Field(default=None, gt=0)
-    """Peak rate of AdamW. Unset: 0.002 with batch norm; else 0.06 over the layers' median fan-in,
+    """Peak rate of AdamW. Unset: 0.005 with batch norm; else 0.06 over the layers' median fan-in,
     within 0.00005 and 0.002."""
     kernel_lr: float | None = Field(default=None, ge=0, lt=1)
     """Peak rate of Muon, as a share of each kernel's size, for dense convolutions with up to 128
@@ -235,9 +235,9 @@ class ShrinkSettings(ScheduleSettings):
     """With `uniform`, the result is the network of `baseline`: all widths keep one ratio, and
     importance only chooses their channels."""
     stages: int | None = Field(default=None, ge=1, le=100)
-    """Cuts, over which the budget falls linearly. Unset: 4, or 2 without training; with
-    `max_drop`, so many that each takes a fifth of the cost."""
-    cutting_share: float = Field(default=0.3, ge=0, lt=1)
+    """Cuts, each of which keeps the same share of the cost. Unset: so many that each keeps about a
+    third, or 2 without training; with `max_drop`, so many that each keeps four fifths."""
+    cutting_share: float = Field(default=0.15, ge=0, lt=1)
     """Share of the steps, from the start, over which the cuts are spread."""
     calibration_examples: int | None = Field(default=None, ge=1)
     """Training examples for the importance and the refit, in whole batches of up to 256 MB in all.

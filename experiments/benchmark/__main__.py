@@ -3,18 +3,17 @@
     python -m experiments.benchmark prepare b --out DIR --cifar10 cifar-10-batches-bin
     python -m experiments.benchmark tune b --out DIR --cifar10 cifar-10-batches-bin
     python -m experiments.benchmark run b --out DIR --cifar10 cifar-10-batches-bin
-    python -m experiments.benchmark table --out DIR
+    python -m experiments.benchmark table --out DIR --publish
 
 Options of `run` give the other studies:
 
     --budgets 50 25 10                                  the curve
-    --methods no-refit one-stage no-depth               one thing changed at a time
+    --methods no-refit gradual no-depth                 one thing changed at a time
     --methods ours --score-on validation --set KEY=V    other defaults, without the test set
 
 Each method gets the time that Torch-Pruning takes to prune and then to train the row's epochs.
 It runs on the CPU, and needs an otherwise idle machine, the `test` extra and torch-pruning.
-The same command continues after a kill. After `prepare`, several may run at once, each with a
-core of its own and OMP_NUM_THREADS=1.
+The same command continues after a kill. Without `tune`, the peer has its published settings.
 """
 
 import argparse
@@ -27,11 +26,10 @@ from pathlib import Path
 from cafenet.cli.actions import overrides
 from cafenet.cli.process import tune_process
 from cafenet.errors import InputError, TrainingDiverged
-from cafenet.files import write_json
 from experiments.benchmark.comparison import Comparison
 from experiments.benchmark.originals import train_original
 from experiments.benchmark.ours import VARIANTS
-from experiments.benchmark.plot import draw
+from experiments.benchmark.publishing import publish
 from experiments.benchmark.rows import ROWS, Row
 from experiments.benchmark.running import PEER, PLAIN_PEER, run_method
 from experiments.benchmark.table import as_markdown, summarize
@@ -70,14 +68,14 @@ def run_rows(options: argparse.Namespace) -> None:
 
 
 def write_table(options: argparse.Namespace) -> None:
+    if options.publish and (options.batches or options.score_on != "test"):
+        raise InputError("Only test scores on whole data are published.")
     if not (rows := summarize(options.out, options.score_on)):
         raise InputError(f"{options.out} has no {options.score_on} scores. Use `run` first.")
     for name, row in rows.items():
         print(as_markdown(name, row))
-    if options.score_on == "test":
-        results = options.results or options.out
-        write_json(results / "benchmark.json", rows)
-        draw(rows, results / "benchmark.png")
+    if options.publish:
+        publish(rows)
 
 
 def comparisons(options: argparse.Namespace) -> Iterator[tuple[Row, Comparison]]:
@@ -125,7 +123,7 @@ def parse_options() -> argparse.Namespace:
     running.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     running.add_argument("--set", action="append", metavar="KEY=VALUE", help="a setting of shrink")
     running.add_argument("--again", action="store_true", help="also repeat finished entries")
-    table.add_argument("--results", type=Path, help="gets the figures and plot; else --out does")
+    table.add_argument("--publish", action="store_true", help="put these rows into the docs")
     options = parser.parse_args()
     if options.batches:
         options.out /= f"first-{options.batches}-batches"

@@ -28,10 +28,12 @@ VARIANTS = {
     # Not `baseline=True`, under which two networks would share one time limit.
     "uniform": Variant({"shrink.allocation": "uniform", "space.dimensions": ["width", "heads"]}),
     "no-refit": Variant({"shrink.refit_passes": 0}),
-    "one-stage": Variant({"shrink.stages": 1}),
+    "gradual": Variant({"shrink.stages": 3}),
     "no-depth": Variant({"space.dimensions": ["width", "heads"]}),
     "resolution": Variant({"space.dimensions": ["width", "heads", "depth", "resolution"]}),
     "no-distillation": Variant({"shrink.distill": 0.0}),
+    "no-features": Variant({"shrink.feature_weight": 0.0}),
+    "no-muon": Variant({"shrink.kernel_lr": 0.0}),
 }
 
 

@@ -7,14 +7,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from experiments.benchmark.rows import ROWS
-from experiments.benchmark.running import PEER
+from experiments.benchmark.running import PEER, PLAIN_PEER
 from experiments.benchmark.table import Summary
 
 _LABELS = {
     "ours": "CafeNet",
     "no-training": "CafeNet, no training",
     "uniform": "uniform scaling",
-    PEER: "Torch-Pruning",
+    PEER: "Torch-Pruning, with CafeNet's training",
+    PLAIN_PEER: "Torch-Pruning",
 }
 
 

@@ -9,9 +9,16 @@ import numpy as np
 
 from experiments.benchmark.comparison import Entry
 from experiments.benchmark.rows import ROWS
+from experiments.harness import RESULTS
 from flops.budget import format_count
 
 Summary = dict[str, Any]
+
+PUBLISHED = RESULTS / "benchmark.json"
+
+
+def published() -> dict[str, Summary]:
+    return json.loads(PUBLISHED.read_text()) if PUBLISHED.exists() else {}
 
 
 def summarize(out: Path, part: str) -> dict[str, Summary]:
@@ -30,8 +37,17 @@ def summarize(out: Path, part: str) -> dict[str, Summary]:
             "metric": row.metric,
             "original": _over_seeds([json.loads(original.read_text())]),
             "methods": [_method(repeats[key]) for key in sorted(repeats)],
+            "tuned": tuned_in(out / name),
         }
     return rows
+
+
+def tuned_in(folder: Path) -> dict[str, Summary]:
+    """Torch-Pruning's settings for the row of that folder, by budget. Its own replace those
+    that are published."""
+    files = sorted(folder.glob("*-percent/tuned.json"))
+    own = {file.parent.name: json.loads(file.read_text()) for file in files}
+    return published().get(folder.name, {}).get("tuned", {}) | own
 
 
 def as_markdown(name: str, row: Summary) -> str:
@@ -54,9 +70,9 @@ def as_markdown(name: str, row: Summary) -> str:
                 " or ".join(f"{seconds:.0f}" for seconds in each["allowed"] if seconds),
             ]
         )
-    return f"Row {name}: {row['title']}\n\n" + "".join(
-        f"| {' | '.join(each)} |\n" for each in lines
-    )
+    machines = _distinct([machine for each in row["methods"] for machine in each["machine"]])
+    table = "".join(f"| {' | '.join(each)} |\n" for each in lines)
+    return f"### Row {name}: {row['title']}\n\n{table}\nOn {' and '.join(machines)}.\n"
 
 
 def _method(entries: list[Entry]) -> Summary:

@@ -1,11 +1,9 @@
 """Choose Torch-Pruning's settings on validation data, one at a time, with a seed of their own."""
 
-import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 from cafenet.errors import InputError
@@ -15,6 +13,7 @@ from experiments.benchmark.comparison import Comparison
 from experiments.benchmark.peer import prune_and_train
 from experiments.benchmark.peer_settings import CHOICES, OUR_TRAINING, PeerSettings
 from experiments.benchmark.rows import Row
+from experiments.benchmark.table import tuned_in
 
 # The best rate depends on all else.
 SWEEP = (*CHOICES, "lr", *OUR_TRAINING, "lr")
@@ -40,19 +39,16 @@ def tune(comparison: Comparison, row: Row, sweep: Sequence[str] = SWEEP) -> None
             "plain": asdict(plain),
             "percent": comparison.percent,
             "epochs": comparison.epochs,
+            "trials": score.cache_info().currsize,
         }
-        write_json(_choice_file(comparison, comparison.percent), choice)
+        write_json(comparison.folder / f"{comparison.percent:g}-percent" / "tuned.json", choice)
     print(f"Chosen: {best}")
 
 
 def tuned(comparison: Comparison, row: Row) -> dict[str, Any] | None:
     """The choice for this budget, or else that for the row's own."""
-    files = (_choice_file(comparison, each) for each in (comparison.percent, row.percent))
-    return next((json.loads(file.read_text()) for file in files if file.exists()), None)
-
-
-def _choice_file(comparison: Comparison, percent: float) -> Path:
-    return comparison.folder / f"{percent:g}-percent" / "tuned.json"
+    choices = tuned_in(comparison.folder)
+    return choices.get(f"{comparison.percent:g}-percent") or choices.get(f"{row.percent:g}-percent")
 
 
 def _matters(name: str, settings: PeerSettings, is_transformer: bool) -> bool:

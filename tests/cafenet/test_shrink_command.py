@@ -82,6 +82,7 @@ def test_mistakes_are_refused_by_their_cause(cli, own, finished):
         "must return (train, val)": (*loaders, "--data=own.py:single"),
         "images.size would go unused": (*loaders, "--set=images.size=8"),
         "Unknown format": (*loaders, "--export=small.tflite"),
+        "Cannot write": (*loaders, f"--export={__file__}/small.pt2"),
         "time_limit": (*loaders, "--time-limit=soon"),
         "dimensions": (*loaders, "--dimensions=width,height"),
     }.items():

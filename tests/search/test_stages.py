@@ -1,7 +1,7 @@
 import pytest
 
 from search.halving import halving_rounds, successive_halving
-from search.stages import stage_schedule
+from search.stages import geometric_stages, stage_schedule
 
 
 def test_budget_and_bin_size_fall_linearly():
@@ -13,6 +13,12 @@ def test_budget_and_bin_size_fall_linearly():
 def test_the_geometric_schedule_divides_by_one_factor():
     stages = stage_schedule({"a": 1000}, {"a": 400}, 3, 16, 4, "geometric")
     assert [stage.bin_size for stage in stages] == pytest.approx([16, 8, 4])
+
+
+def test_geometric_stages_keep_one_share_of_each_cost_that_must_fall():
+    stages = geometric_stages({"a": 1000, "b": 5}, {"a": 125, "b": 7}, 3)
+    assert [stage.budget["a"] for stage in stages] == pytest.approx([500, 250, 125], abs=1)
+    assert stages[-1].budget == {"a": 125, "b": 7}
 
 
 def test_a_single_stage_has_the_last_budget_and_bins():

@@ -16,7 +16,7 @@ from cafenet.tasks.loaders.metrics import Evaluate, is_stateful
 from cafenet.tasks.objective import Metric
 from supernet.tensors import copied
 
-_KEYS_OF_OUR_OPTIMIZER = ("shrink.lr", "shrink.weight_decay")
+_KEYS_OF_OUR_OPTIMIZER = ("shrink.lr", "shrink.kernel_lr", "shrink.weight_decay")
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ from cafenet.methods.shrinking.planning import Planner
 from cafenet.methods.shrinking.settings import (
     USUAL_DISTILLATION,
     checked_optimizer,
+    stages_to_budget,
     suited_defaults,
 )
 from cafenet.methods.shrinking.shrinker import Shrinker
@@ -92,7 +93,7 @@ def open_shrinker(
                 "shrink.distill": USUAL_DISTILLATION * can_distil(task),
                 "shrink.distill_on": "behind",
             }
-            recipe = validate_as(ShrinkRecipe, usual | settings)
+            recipe = validate_as(ShrinkRecipe, settings := usual | settings)
         optimizer = arguments.optimizer and checked_optimizer(
             arguments.optimizer, stand_in(model, device)
         )
@@ -125,6 +126,9 @@ def open_shrinker(
         )
         constraints = resolve_budget(net, budget, recipe.space.min_ratio, profile, name)
         constraints, config_shapes = _reachable(net, widened(example), constraints, recipe)
+        if recipe.shrink.max_drop is None:
+            stages = stages_to_budget(net, constraints, recipe.shrink)
+            recipe = validate_as(ShrinkRecipe, settings | {"shrink.stages": stages})
         with progress.task("Measuring the original", 1), timings.of("evaluation"):
             watched = timings.watched(stand_in(model, device, widened=False))
             metric = ranks.gathered(task.evaluate(watched))[0]

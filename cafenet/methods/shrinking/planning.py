@@ -11,11 +11,9 @@ from cafenet.methods.results import timing_seconds
 from cafenet.methods.shrinking.clock import Durations, Timetable
 from cafenet.methods.shrinking.cutting import Allocator
 from cafenet.methods.shrinking.descent import Descent
+from cafenet.methods.shrinking.settings import stages_to_budget
 from cafenet.methods.shrinking.trial_cut import CutSeconds, Timings, time_a_cut
 from cafenet.tasks.objective import widened
-
-USUAL_STAGES = 4
-"""Of the baseline, where `max_drop` finds the stages of the result as it goes."""
 
 # Estimates err to both sides.
 _AIMED_SHARE = 0.98
@@ -94,7 +92,11 @@ class Planner:
         while cuts(plan["stages"]) + between > allowed and any(plan[key] > 1 for key in free):
             plan[max(free, key=plan.__getitem__)] -= 1
         # Within a drop, the descent may stop after any cut. Its baseline may not.
-        fewest = 1 if has_drop and self.networks == 1 else settings.stages or USUAL_STAGES
+        fewest = (
+            1
+            if self.networks == 1
+            else stages_to_budget(descent.net, descent.constraints, settings)
+        )
         lacking = self.networks * (cuts(fewest if has_drop else plan["stages"]) - available)
         if lacking > 0 and not self.is_resumed:
             raise _too_short(settings.time_limit or 0, lacking, given)

@@ -1,6 +1,7 @@
 """The defaults of `shrink` that depend on the model, and the user's own optimizer."""
 
 import inspect
+import math
 from statistics import median
 
 import torch
@@ -11,32 +12,40 @@ from cafenet.engine.optimizer import OptimizerFactory
 from cafenet.errors import InputError, as_input_error
 from cafenet.recipes.reading import Flat
 from cafenet.recipes.schema import MAX_EPOCHS, ScheduleSettings, ShrinkSettings, TrainingSettings
+from flops.constraints import Constraints
+from supernet.network import Supernet
 
 USUAL_DISTILLATION = 0.5
+KERNEL_RATE = 0.03
 
 # The importance of channels allows for the refit, and that of a block does not.
 _WEIGHTS_WITH_TRAINING = {"depth": 0.1}
 _WEIGHTS_WITHOUT = {"depth": 0.3}
 _RATE_WITH_BATCH_NORM = 5e-3
-KERNEL_RATE = 0.03
 _HIGHEST_RATE = 2e-3
 _LOWEST_RATE = 5e-5
 _RATE_TIMES_FAN_IN = 0.06
+_KEPT_BY_A_STAGE = 1 / 3
+_STAGES_WITHOUT_TRAINING = 2
 
 
 def suited_defaults(model: nn.Module, asked: ShrinkSettings) -> Flat:
-    """Training repairs a rough cut, so with it the time goes into more and cheaper stages."""
+    """Training repairs a rough cut, so with it less time goes into cutting."""
     epochs, has_norm = asked.epochs, any(isinstance(each, _BatchNorm) for each in model.modules())
-    return (
-        {
-            "shrink.lr": _RATE_WITH_BATCH_NORM if has_norm else _rate_by_fan_in(model),
-            "shrink.kernel_lr": KERNEL_RATE if has_norm and asked.lr is None else 0.0,
-            "shrink.calibration_examples": 256 if epochs else 512,
-            "shrink.refit_passes": 1 if epochs else 4,
-        }
-        | ({"shrink.stages": 4 if epochs else 2} if asked.max_drop is None else {})
-        | ({"shrink.epochs": MAX_EPOCHS} if asked.time_limit else {})
-    )
+    return {
+        "shrink.lr": _RATE_WITH_BATCH_NORM if has_norm else _rate_by_fan_in(model),
+        "shrink.kernel_lr": KERNEL_RATE if has_norm and asked.lr is None else 0.0,
+        "shrink.calibration_examples": 256 if epochs else 512,
+        "shrink.refit_passes": 1 if epochs else 4,
+    } | ({"shrink.epochs": MAX_EPOCHS} if asked.time_limit else {})
+
+
+def stages_to_budget(net: Supernet, constraints: Constraints, settings: ShrinkSettings) -> int:
+    """A further stage trains a larger model, so it pays only on a long way down."""
+    if settings.stages or not settings.epochs:
+        return settings.stages or _STAGES_WITHOUT_TRAINING
+    load = constraints.load(list(net.widest.values()))
+    return max(1, round(math.log(load, 1 / _KEPT_BY_A_STAGE)))
 
 
 def loss_weights(settings: ShrinkSettings) -> dict[str, float]:

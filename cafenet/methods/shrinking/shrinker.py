@@ -17,8 +17,8 @@ from cafenet.methods.results import card_for, timed_comparison, with_shapes, wri
 from cafenet.methods.shrinking.clock import Timetable
 from cafenet.methods.shrinking.cutting import Chooser, by_importance, uniformly
 from cafenet.methods.shrinking.descent import Descent
-from cafenet.methods.shrinking.planning import USUAL_STAGES
 from cafenet.methods.shrinking.result import ShrinkResult
+from cafenet.methods.shrinking.settings import stages_to_budget
 from cafenet.methods.shrinking.storing import card_of, finished_result, record_stage
 from cafenet.methods.shrinking.within_drop import WithinDrop
 from cafenet.runs.folder import WIDTHS
@@ -86,10 +86,12 @@ class Shrinker:
             result["stopped_by"] != "budget"
             and summaries["searched"]["widths"] == self.base["widths"]
         ):
-            warnings.warn(
-                "No smaller model stays within max_drop, so the result is the original.",
-                stacklevel=3,
+            cause = (
+                "The time_limit left no time for a cut"
+                if result["stopped_by"] == "time_limit"
+                else "No smaller model stays within max_drop"
             )
+            warnings.warn(f"{cause}, so the result is the original.", stacklevel=3)
         if writer:
             writer.write_json(WIDTHS, result["searched"]["widths"])
             write_result(writer, result | {"name": "winner", "widths_from": "stages", "others": {}})
@@ -113,10 +115,10 @@ class Shrinker:
         return replace(self.descent, clock=clock)
 
     def _stages(self, constraints: Constraints) -> list[Stage]:
-        widest = constraints.costs(list(self.descent.net.widest.values()))
-        return geometric_stages(
-            widest, constraints.limits, self.descent.recipe.shrink.stages or USUAL_STAGES
-        )
+        net = self.descent.net
+        count = stages_to_budget(net, constraints, self.descent.recipe.shrink)
+        widest = constraints.costs(list(net.widest.values()))
+        return geometric_stages(widest, constraints.limits, count)
 
     def _chooser(self) -> Chooser:
         if (recipe := self.descent.recipe).shrink.allocation == "uniform":

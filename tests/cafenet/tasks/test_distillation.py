@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.distributions import Bernoulli, Categorical, kl_divergence
 
-from cafenet.tasks.distillation import distillation_loss
+from cafenet.tasks.distillation import distillation_loss, feature_loss
 
 
 @pytest.mark.parametrize("in_pieces", [False, True])
@@ -32,3 +32,12 @@ def test_a_single_output_is_a_yes_or_no_or_else_a_number():
     )
     loss = distillation_loss(outputs, targets, torch.randn(8, 1), 2.0, None)
     torch.testing.assert_close(loss, F.mse_loss(outputs, targets))
+
+
+def test_features_are_compared_in_their_own_scale_wherever_a_label_counts():
+    (features, targets), labels = torch.randn(2, 4, 6, 8), torch.randint(3, (4, 6))
+    labels[:, 4:], features[:, 4:] = -100, 1e3
+    expected = F.mse_loss(features[:, :4], targets[:, :4]) / targets[:, :4].var(correction=0)
+    for scale in (1, 50):
+        loss = feature_loss(scale * features, scale * targets, labels, classes=3)
+        torch.testing.assert_close(loss, expected)

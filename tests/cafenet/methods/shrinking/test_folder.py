@@ -35,7 +35,7 @@ class Counting(torch.optim.SGD):
 @pytest.mark.parametrize("optimizer", [None, Counting])
 def test_kills_between_and_at_the_cuts_change_nothing(optimizer, monkeypatch):
     # An epoch has 8 steps, and the cuts come at steps 0, 8, 16 and 24 of 40, or at 0, 6, 13, 20.
-    settings = {"shrink.cutting_share": 0.5 if optimizer else 0.6}
+    settings = {"shrink.stages": 4, "shrink.cutting_share": 0.5 if optimizer else 0.6}
     options = {"epochs": 5, "optimizer": optimizer, "settings": settings, "baseline": True}
     whole, take_step = shrink(model(), loader(), out="whole", **options), Trainer.take_step
     moments, taken = [("shrink", 3), ("shrink", 9), ("shrink", 22), ("uniform", 35)], []

@@ -124,6 +124,19 @@ def test_importance_is_that_for_the_users_loss_and_not_for_all_outputs():
     assert torch.equal(small[0].weight, model[0].weight[16:])
 
 
+def test_one_mislabelled_example_does_not_decide_the_cut():
+    model, inputs = mlp(8, 32, 4), torch.rand(256, 8)
+    # Only the first example wakes the second half of the channels, and it wakes no others.
+    model[0].weight.data.abs_()[16:] *= -1
+    model[0].bias.data.zero_()
+    inputs[0] *= -1
+    train = regression_of(model, inputs)
+    train[0][1][0] += 1e4
+    settings = {"shrink.refit_passes": 0, "shrink.stages": 1}
+    small = shrink(model, train, loss=F.mse_loss, epochs=0, settings=settings).model
+    assert (small[0].weight > 0).all(dim=1).sum() > 12
+
+
 class Padded(nn.Module):
     def __init__(self):
         super().__init__()

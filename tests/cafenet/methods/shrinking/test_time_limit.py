@@ -144,6 +144,12 @@ def test_too_short_a_limit_is_refused_with_one_that_does(clock, options, tmp_pat
         clock.timed(time_limit=0.7 * least, **options)
 
 
+def test_a_descent_that_had_no_time_for_a_cut_says_so(clock, monkeypatch):
+    monkeypatch.setattr("cafenet.methods.shrinking.clock.Clock.reserved", lambda *_: 1e3)
+    with pytest.warns(UserWarning, match="time_limit left no time for a cut"):
+        clock.timed(time_limit=100, max_drop=1)
+
+
 def test_a_resumed_run_keeps_its_plan_and_the_time_that_it_had_left(clock):
     options, clock.killed_at = {"baseline": True, "out": "run"}, 110
     with pytest.raises(Killed):

@@ -29,20 +29,27 @@ def test_the_model_narrows_within_one_schedule_and_keeps_its_step_count(steps):
         mlp(8, 128, 3),
         blobs(320),
         epochs=4,
-        budget="25%",
-        settings={"shrink.decay": "linear", "shrink.lr": 2e-3},
+        budget="12.5%",
+        settings={"shrink.decay": "linear", "shrink.lr": 2e-3, "shrink.stages": 3},
     )
     widths, rates = [len(each["weight"]) for each in steps], [each["lr"] for each in steps]
-    assert widths == [104] * 4 + [80] * 4 + [56] * 4 + [32] * 28
+    assert widths == [64] * 3 + [32] * 3 + [16] * 34
     assert rates == pytest.approx([1e-3, 2e-3, *(2e-3 * (1 - k / 38) for k in range(38))])
     assert [int(each["step"]) for each in steps[1:]] == list(range(1, 40))
+
+
+@pytest.mark.parametrize(("budget", "stages"), [("90%", 1), ("25%", 1), ("10%", 2), ("4%", 3)])
+def test_a_longer_way_down_gets_more_stages(steps, budget, stages):
+    shrink(mlp(8, 256, 3), blobs(320), epochs=2, budget=budget)
+    assert len({len(each["weight"]) for each in steps}) == stages
 
 
 def test_each_channel_keeps_its_own_momentum_through_a_cut(steps):
     def still(parameters):
         return torch.optim.SGD(parameters, lr=0.0, momentum=0.5)
 
-    shrink(mlp(8, 64, 3), blobs(320), optimizer=still, settings={"shrink.stages": 2})
+    settings = {"shrink.stages": 2, "shrink.cutting_share": 0.3}
+    shrink(mlp(8, 64, 3), blobs(320), optimizer=still, settings=settings)
     before, after = steps[2:4]
     rows = torch.cdist(after["weight"], before["weight"]).argmin(dim=1)
     assert rows.tolist() != list(range(32))
@@ -55,8 +62,31 @@ def test_other_optimizers_follow_the_cuts(kind):
     def optimizer(parameters):
         return getattr(torch.optim, kind)(parameters, lr=0.05)
 
-    result = shrink(mlp(8, 64, 3), blobs(320), optimizer=optimizer, epochs=8)
+    settings = {"shrink.stages": 3}
+    result = shrink(mlp(8, 64, 3), blobs(320), optimizer=optimizer, epochs=8, settings=settings)
     assert result.small.metric > 85 > result.original.metric
+
+
+@pytest.mark.parametrize("scale", [0.1, 10])
+def test_small_kernels_move_by_a_share_of_their_size_in_all_directions_alike(scale):
+    model, train = chain(8, 16), [(torch.randn(32, 8, 4, 4), torch.arange(32) % 3)]
+    kernel = model[0][0].weight.data.mul_(scale)
+    step = shrink(model, train, budget="100%").model[0][0].weight - kernel
+    assert step.norm() / kernel.norm() == pytest.approx(0.03, rel=0.3)
+    assert torch.linalg.cond(step.flatten(1)) < 2.5
+
+
+def test_a_kernel_that_a_cut_makes_small_changes_its_optimizer():
+    train, used = batches_of(torch.randn(32, 3, 2, 2), torch.arange(32) % 3, 4), []
+
+    def note(optimizer, *_):
+        used.append(sum(each.ndim == 4 for each in optimizer.param_groups[0]["params"]))
+
+    with register_optimizer_step_pre_hook(note):
+        settings = {"shrink.stages": 2, "space.freeze": ["0"]}
+        shrink(chain(3, 32, 256), train, budget="45%", settings=settings)
+    # In each step AdamW, and then Muon.
+    assert used == [1, 1] + [0, 2] * 7
 
 
 def test_accumulated_batches_train_like_one_large_one():
