@@ -29,6 +29,8 @@ from supernet.tracing.stacks import Block
 from supernet.watching import Reading, sampled_rows, watching
 
 _ROWS_PER_CHANNEL = 16
+# Of the mean squared gradient. An example with less has only rounding errors to scale up.
+_ROUNDING = 1e-12
 _NOT_FINITE = "The gradient of the loss is NaN or infinite."
 UNKNOWN = 1e100
 """The loss of what no gradient reaches, which is therefore the last to go."""
@@ -188,7 +190,7 @@ def per_example(products: torch.Tensor, examples: int) -> torch.Tensor:
 def _equalising(squares: torch.Tensor) -> torch.Tensor:
     """Each example then has 1 in all. The last place, which all share, gets their mean's weight."""
     totals = torch.cat([squares[:-1], (squares[:-1].mean() + squares[-1] / len(squares))[None]])
-    return torch.where(totals > 0, 1 / totals, 1)
+    return torch.where(totals > 0, 1 / totals.clamp(min=_ROUNDING * totals.mean()), 1)
 
 
 def _members(axis: Ids, orders: Sequence[Ids]) -> dict[int, torch.Tensor]:

@@ -225,7 +225,7 @@ class ShrinkSettings(ScheduleSettings):
     """Share of the loss that follows the original's outputs. Unset: 0.5 for batches with labels,
     else 0."""
     distill_on: Literal["all", "behind"] | None = None
-    """The batches that are distilled: all, or those on which the student's loss is over 1.5 times
+    """The batches that are distilled: all, or those on which the student's loss is over 3 times
     the original's mean. Unset: all if `distill` is set."""
     temperature: float = Field(default=2.0, gt=0)
     """Of that distillation."""

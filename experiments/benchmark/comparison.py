@@ -12,8 +12,10 @@ from typing import Any
 
 from torch import nn
 
+from cafenet.engine.timing import prepare, resolve_target, time_in_turn
 from cafenet.errors import InputError
 from cafenet.files import write_json
+from cafenet.recipes.schema import Target
 from cafenet.runs.manifest import versions
 from experiments.benchmark.peer import usual_seconds
 from experiments.benchmark.workload import Workload
@@ -22,6 +24,7 @@ from experiments.harness import machine, remembered
 Entry = dict[str, Any]
 
 _LIBRARIES = ("torch-pruning", "timm", "transformers")
+_TIMING_SECONDS = 1.5
 
 
 @dataclass(frozen=True)
@@ -71,9 +74,15 @@ class Comparison:
         start = perf_counter()
         model = make()
         entry = {"asked": asked, "seconds": round(perf_counter() - start, 2)}
-        entry |= self._measured(model, part)
+        entry |= self._measured(model, part) | {"latency_ms": self._latencies(model)}
         write_json(file, entry)
         return entry
+
+    def _latencies(self, model: nn.Module) -> list[float]:
+        """Of one example, in the original and in `model`."""
+        target, example = resolve_target(Target()), self.workload.example()
+        passes = [prepare(each, example, target) for each in (self.workload.original, model)]
+        return [round(each, 3) for each in time_in_turn(passes, target, _TIMING_SECONDS)]
 
     def _measured(self, model: nn.Module, part: str) -> Entry:
         return {

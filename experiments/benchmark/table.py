@@ -53,9 +53,11 @@ def tuned_in(folder: Path) -> dict[str, Summary]:
 def as_markdown(name: str, row: Summary) -> str:
     splits = list(row["original"]["scores"])
     header = ["method", "budget", *(f"{row['metric']}, {split}" for split in splits)]
-    header += ["seeds", "FLOPs", "parameters", "seconds", "allowed"]
+    header += ["seeds", "FLOPs", "parameters", "speed-up", "seconds", "allowed"]
     lines = [header, ["---"] + ["---:"] * (len(header) - 1)]
-    lines.append(["original", "", *_scores(row["original"]), "", *_costs(row["original"]), "", ""])
+    lines.append(
+        ["original", "", *_scores(row["original"]), "", *_costs(row["original"]), *[""] * 3]
+    )
     for each in row["methods"]:
         flops, params = _costs(each)
         lines.append(
@@ -66,6 +68,7 @@ def as_markdown(name: str, row: Summary) -> str:
                 str(len(each["seeds"])),
                 flops + " (over budget)" * (max(each["flops"]) > each["budget"]),
                 params,
+                f"{np.mean([before / after for before, after in each['latency_ms']]):.1f}",
                 f"{np.mean(each['seconds']):.0f}",
                 " or ".join(f"{seconds:.0f}" for seconds in each["allowed"] if seconds),
             ]
@@ -81,7 +84,7 @@ def _method(entries: list[Entry]) -> Summary:
         **{key: asked[0][key] for key in ("method", "percent", "budget", "epochs")},
         "seeds": [each["seed"] for each in asked],
         **_over_seeds(entries),
-        "seconds": [entry["seconds"] for entry in entries],
+        **{key: [entry[key] for entry in entries] for key in ("seconds", "latency_ms")},
         "allowed": _distinct([round(each["allowed"], 2) for each in asked]),
         "settings": _distinct([each["settings"] for each in asked]),
     }

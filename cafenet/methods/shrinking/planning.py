@@ -17,7 +17,8 @@ from cafenet.tasks.objective import widened
 
 # Estimates err to both sides.
 _AIMED_SHARE = 0.98
-_CUTTING_SHARE = 0.3
+_CUTTING_SHARE = 0.15
+_CUTTING_SHARE_WITHIN_A_DROP = 0.3
 _SHARE_WITHOUT_TRAINING = 0.9
 _CUTS_WITHIN_A_DROP = 8
 _MARGIN = 1.25
@@ -110,11 +111,10 @@ class Planner:
 
 def _for_cuts(descent: Descent, cut: CutSeconds, available: float) -> float:
     """Their usual share, or all that a few epochs leave over."""
-    epochs, ranks = descent.recipe.shrink.epochs, descent.runtime.ranks.size
-    steps = epochs and epochs * descent.task.batches_per_epoch(ranks)
-    return max(
-        _CUTTING_SHARE * available, _SHARE_WITHOUT_TRAINING * available - steps * cut.importance
-    )
+    settings, ranks = descent.recipe.shrink, descent.runtime.ranks.size
+    steps = settings.epochs and settings.epochs * descent.task.batches_per_epoch(ranks)
+    share = _CUTTING_SHARE if settings.max_drop is None else _CUTTING_SHARE_WITHIN_A_DROP
+    return max(share * available, _SHARE_WITHOUT_TRAINING * available - steps * cut.importance)
 
 
 def _too_short(limit: float, lacking: float, given: Collection[str]) -> InputError:

@@ -23,8 +23,8 @@ from supernet.features import last_features
 from supernet.network import Supernet
 from supernet.tensors import device_of
 
-# Nearer than this, the original holds its student back more than it helps.
-_BEHIND_BY = 0.5
+# In units of the original's loss. Nearer than this, the original holds its student back more than it helps.
+_BEHIND_BY = 2
 
 
 def is_behind(loss: torch.Tensor, original_loss: float) -> bool:
