@@ -23,7 +23,7 @@ from supernet.features import last_features
 from supernet.network import Supernet
 from supernet.tensors import device_of
 
-# In units of the original's loss. Nearer than this, the original holds its student back more than it helps.
+# Times the original's loss. Any nearer, the original holds its student back more than it helps.
 _BEHIND_BY = 2
 
 
