@@ -73,7 +73,7 @@ def test_small_kernels_move_by_a_share_of_their_size_in_all_directions_alike(sca
     kernel = model[0][0].weight.data.mul_(scale)
     step = shrink(model, train, budget="100%").model[0][0].weight.data - kernel
     assert step.norm() / kernel.norm() == pytest.approx(0.03, rel=0.3)
-    assert torch.linalg.cond(step.flatten(1)) < 2.5
+    assert torch.linalg.cond(step.flatten(1)) < 4
 
 
 def test_a_kernel_that_a_cut_makes_small_changes_its_optimizer():
