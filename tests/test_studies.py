@@ -54,7 +54,7 @@ def test_the_speed_study_resumes_and_once_finished_measures_anew(tmp_path, monke
 
 def test_the_speed_study_finds_the_phases_of_shrink(monkeypatch):
     monkeypatch.setattr("time.perf_counter", count().__next__)
-    options = {"budget": "50%", "epochs": 2, "quiet": True}
+    options = {"budget": "50%", "epochs": 2, "quiet": True, "settings": {"shrink.distill": 0.5}}
     seconds = timed_shrink(mlp(8, 64, 3), blobs(), blobs(), **options)[1]["seconds"]
     assert 0 < seconds["teacher"] < seconds["steps"] < seconds["Training"] < seconds["all"]
     # One tick of the clock for each of the 8 steps.
