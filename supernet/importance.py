@@ -8,10 +8,10 @@ a channel counts only for the rest: of two copies, the second is worth nothing. 
 gate, on all that it adds to its input.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from scipy.linalg.lapack import dpstrf
 from torch import nn
 
+from supernet.graph import FIXED
 from supernet.layout import Layout, Reader
 from supernet.recording import Ids
 from supernet.routes import routed
@@ -31,7 +32,6 @@ from supernet.watching import Reading, sampled_rows, watching
 _ROWS_PER_CHANNEL = 16
 # Of the mean squared gradient. An example with less has only rounding errors to scale up.
 _ROUNDING = 1e-12
-_NOT_FINITE = "The gradient of the loss is NaN or infinite."
 UNKNOWN = 1e100
 """The loss of what no gradient reaches, which is therefore the last to go."""
 
@@ -50,16 +50,28 @@ class Probe:
 
 @dataclass(frozen=True)
 class Importance:
-    orders: list[Ids]
-    """For each group, its atoms. Those to keep come first."""
-    gains: list[Floats]
-    """By how much each of them lowers the loss, once all before it are kept."""
+    rankings: Iterable[tuple[Ids, Floats]]
+    """Read when first needed. They take long, whatever the number of batches."""
     block_losses: Floats
     counted: list[Counted]
     example_weights: list[torch.Tensor]
     """For each batch, what the squares of `per_example` count for."""
     is_flat: bool
     """No channel has any gradient."""
+
+    @property
+    def orders(self) -> list[Ids]:
+        """For each group, its atoms. Those to keep come first."""
+        return [order for order, _ in self._ranked]
+
+    @property
+    def gains(self) -> list[Floats]:
+        """By how much each of them lowers the loss, once all before it are kept."""
+        return [gains for _, gains in self._ranked]
+
+    @cached_property
+    def _ranked(self) -> list[tuple[Ids, Floats]]:
+        return list(self.rankings)
 
 
 def measure_importance(
@@ -75,16 +87,13 @@ def measure_importance(
             if len(more := unstopped.add(model, probes[0])) > len(counted[0]):
                 meter, counted = unstopped, [more]
     counted += [meter.add(model, probe) for probe in probes[1:]]
-    saliency, orders, gains = meter.saliency.numpy(), [], []
-    for index, atoms in enumerate(map(np.sort, layout.orders)):
-        order, gain = _ranked(saliency[atoms], meter.grams.pop(index, None), meter.rows[index])
-        orders.append(atoms[order])
-        gains.append(gain)
-    if not np.isfinite(of_blocks := meter.block_saliency.numpy().max(axis=0)).all():
-        raise FloatingPointError(_NOT_FINITE)
+    saliency, of_blocks = meter.saliency.numpy(), meter.block_saliency.numpy().max(axis=0)
+    if not np.isfinite(np.r_[saliency[FIXED + 1 :], of_blocks]).all():
+        raise FloatingPointError("The gradient of the loss is NaN or infinite.")
+    rankings = _rankings(layout, saliency, meter.grams, meter.rows)
     block_losses = np.where(meter.reached_blocks, of_blocks, UNKNOWN)
     is_flat = not (saliency.any() or of_blocks.any())
-    return Importance(orders, gains, block_losses, counted, meter.example_weights, is_flat)
+    return Importance(rankings, block_losses, counted, meter.example_weights, is_flat)
 
 
 class _Meter:
@@ -203,11 +212,17 @@ def _members(axis: Ids, orders: Sequence[Ids]) -> dict[int, torch.Tensor]:
     return members
 
 
+def _rankings(
+    layout: Layout, saliency: Floats, grams: dict[int, torch.Tensor], rows: Sequence[int]
+) -> Iterator[tuple[Ids, Floats]]:
+    for index, atoms in enumerate(map(np.sort, layout.orders)):
+        order, gains = _ranked(saliency[atoms], grams.pop(index, None), rows[index])
+        yield atoms[order], gains
+
+
 def _ranked(saliency: Floats, gram: torch.Tensor | None, rows: int) -> tuple[Ids, Floats]:
     """Cholesky's pivots pick, one by one, the channel with the most that is still unexplained."""
     count = len(saliency)
-    if not np.isfinite(saliency).all():
-        raise FloatingPointError(_NOT_FINITE)
     if gram is None:
         return np.arange(count), np.full(count, UNKNOWN)
     matrix = gram.cpu().double().numpy()

@@ -65,6 +65,21 @@ class Hardware:
         return torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False)
 
     @contextmanager
+    def quick_products(self) -> Iterator[None]:
+        """Matrix products keep their fp32 tensors, but may round their factors to bf16.
+
+        On a CPU that also takes them from MKL to oneDNN, which is three times as fast on AMD's.
+        """
+        products = torch.backends.mkldnn.matmul
+        before = products.fp32_precision
+        if self.bf16 and self.device.type == "cpu":
+            products.fp32_precision = "bf16"
+        try:
+            yield
+        finally:
+            products.fp32_precision = before
+
+    @contextmanager
     def training(self, model: nn.Module) -> Iterator[None]:
         model.train()
         for norm in filter(_is_frozen_norm, model.modules()):

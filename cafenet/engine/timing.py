@@ -15,11 +15,9 @@ from cafenet.errors import as_input_error, import_extra
 from cafenet.recipes.schema import Target
 from supernet.tensors import Inputs, copied, tensors_in
 
-_WARM_UP_PASSES = 3
 _LEAST_TURNS = 5
-# A deployed network finds its weights in the cache, so the first pass of a turn is not counted.
 _PASSES_PER_TURN = 3
-LEAST_TIMED_PASSES = _LEAST_TURNS * _PASSES_PER_TURN
+_SLOW_MILLISECONDS = 50
 
 Pass = Callable[[], object]
 
@@ -47,8 +45,7 @@ def prepare(network: nn.Module, example: Inputs, target: Target) -> Pass:
     problem = f"Cannot time the model in {describe_target(target)}"
     with as_input_error(problem, Exception), torch.no_grad(), _threads(target):
         one_pass = build(copied(network).eval(), batch, target)
-        for _ in range(_WARM_UP_PASSES):
-            one_pass()
+        _turn(one_pass)
     return one_pass
 
 
@@ -60,8 +57,21 @@ def time_in_turn(passes: Sequence[Pass], target: Target, seconds: float) -> list
         while turns < _LEAST_TURNS or time.perf_counter() < deadline:
             turns += 1
             for one_pass, its_times in zip(passes, times, strict=True):
-                its_times += [_milliseconds(one_pass) for _ in range(_PASSES_PER_TURN)][1:]
+                its_times += _turn(one_pass)
     return [median(its_times) for its_times in times]
+
+
+def least_timing_seconds(pass_seconds: float) -> float:
+    """That `time_in_turn` takes for one network."""
+    is_slow = 1000 * pass_seconds > _SLOW_MILLISECONDS
+    return pass_seconds * _LEAST_TURNS * (1 if is_slow else _PASSES_PER_TURN)
+
+
+def _turn(one_pass: Pass) -> list[float]:
+    """A deployed network finds its weights in the cache, so a short first pass is not counted."""
+    if (first := _milliseconds(one_pass)) > _SLOW_MILLISECONDS:
+        return [first]
+    return [_milliseconds(one_pass) for _ in range(1, _PASSES_PER_TURN)]
 
 
 def _milliseconds(one_pass: Pass) -> float:

@@ -43,8 +43,7 @@ def summarize(out: Path, part: str) -> dict[str, Summary]:
 
 
 def tuned_in(folder: Path) -> dict[str, Summary]:
-    """Torch-Pruning's settings for the row of that folder, by budget. Its own replace those
-    that are published."""
+    """Torch-Pruning's settings by budget: those in that row's folder, or else the published."""
     files = sorted(folder.glob("*-percent/tuned.json"))
     own = {file.parent.name: json.loads(file.read_text()) for file in files}
     return published().get(folder.name, {}).get("tuned", {}) | own

@@ -99,7 +99,7 @@ def tried_hardware(recipe: ShrinkRecipe, model: nn.Module, task: LoaderTask) -> 
     if settings.epochs:
         student, teacher = stand_in(model, hardware.device), task.caller.at_rest(task.model)
         rng = np.random.default_rng(0)
-        with hardware.training(student), seeded(0):
+        with hardware.training(student), hardware.quick_products(), seeded(0):
             problem = (
                 "The model or its loss fails in train mode on a batch of `train`. If the last "
                 "one is too small, set drop_last=True. The cause"

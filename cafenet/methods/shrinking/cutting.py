@@ -1,6 +1,7 @@
 """One stage's cut: judge all variables, choose their values, and refit what is left."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from cafenet.engine.runtime import Runtime
@@ -82,16 +83,30 @@ class Cutter:
     _estimates: Estimates = field(init=False)
 
     def search(self, net: Supernet, stage: Stage) -> Choice:
-        ranks, space = self.runtime.ranks, net.space(self.min_ratio)
-        with self.runtime.progress.task(f"Measuring importance, stage {stage.number}", 1):
-            self._estimates = own = self._estimated(net)
+        with self._working(f"Measuring importance, stage {stage.number}"):
+            self.measure(net)
+            choice = self.chosen(net, stage)
+        costs = self.constraints.costs(net.space().ordered(choice.widths))
+        limited = {quantity: costs[quantity] for quantity in stage.budget}
+        self.runtime.progress.say(f"Stage {stage.number} cuts to {format_costs(limited)}.")
+        return choice
+
+    def measure(self, net: Supernet) -> None:
+        try:
+            self._estimates = estimate_losses(net, self.task.probes())
+            if self._estimates.importance.is_flat:
+                # A model that fits its labels exactly has no gradient to judge by.
+                self._estimates = estimate_losses(net, self.task.probes(of_outputs=True))
+        except FloatingPointError as error:
+            raise TrainingDiverged(f"{error} Check the loss, or lower shrink.lr.") from error
+
+    def chosen(self, net: Supernet, stage: Stage) -> Choice:
+        """By what was last measured."""
+        ranks, space, own = self.runtime.ranks, net.space(self.min_ratio), self._estimates
         widths = ranks.from_leader(
             lambda: self.choose(space, stage, own.losses(space, self.weights))
         )
         net.width.reorder(ranks.from_leader(lambda: own.importance.orders))
-        costs = self.constraints.costs(space.ordered(widths))
-        limited = {quantity: costs[quantity] for quantity in stage.budget}
-        self.runtime.progress.say(f"Stage {stage.number} cuts to {format_costs(limited)}.")
         return Choice(widths)
 
     def refit(self, wide: Supernet, narrow: Supernet, cut: Cut) -> None:
@@ -100,7 +115,7 @@ class Cutter:
             dropped = [
                 each.name for each in narrow.depth.dropped(narrow.widest) if each not in gone
             ]
-            with self.runtime.progress.task("Refitting", 1), wide.resolution.applied(narrow.widest):
+            with self._working("Refitting"), wide.resolution.applied(narrow.widest):
                 refit(
                     wide.model,
                     narrow.model,
@@ -116,12 +131,7 @@ class Cutter:
                 self.task.recalibrate(narrow.model, len(self.task.sample))
         self.runtime.ranks.share(narrow)
 
-    def _estimated(self, net: Supernet) -> Estimates:
-        try:
-            estimates = estimate_losses(net, self.task.probes())
-            if estimates.importance.is_flat:
-                # A model that fits its labels exactly has no gradient to judge by.
-                estimates = estimate_losses(net, self.task.probes(of_outputs=True))
-        except FloatingPointError as error:
-            raise TrainingDiverged(f"{error} Check the loss, or lower shrink.lr.") from error
-        return estimates
+    @contextmanager
+    def _working(self, title: str) -> Iterator[None]:
+        with self.runtime.progress.task(title, 1), self.runtime.hardware.quick_products():
+            yield

@@ -87,7 +87,8 @@ def open_shrinker(
         for loader in (train, val):
             stack.enter_context(loader.borrowed())
             progress.say(loader.summary())
-        task = tried_task(arguments, train, val, recipe, ranks)
+        with runtime.hardware.quick_products():
+            task = tried_task(arguments, train, val, recipe, ranks)
         if recipe.shrink.distill is None:
             usual = {
                 "shrink.distill": USUAL_DISTILLATION * can_distil(task),

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from cafenet.engine.pace import Countdown
-from cafenet.engine.timing import LEAST_TIMED_PASSES
+from cafenet.engine.timing import least_timing_seconds
 from cafenet.errors import InputError
 from cafenet.methods.results import timing_seconds
 from cafenet.methods.shrinking.clock import Durations, Timetable
@@ -93,11 +93,8 @@ class Planner:
         while cuts(plan["stages"]) + between > allowed and any(plan[key] > 1 for key in free):
             plan[max(free, key=plan.__getitem__)] -= 1
         # Within a drop, the descent may stop after any cut. Its baseline may not.
-        fewest = (
-            1
-            if self.networks == 1
-            else stages_to_budget(descent.net, descent.constraints, settings)
-        )
+        of_baseline = stages_to_budget(descent.net, descent.constraints, settings)
+        fewest = of_baseline if self.networks > 1 else 1
         lacking = self.networks * (cuts(fewest if has_drop else plan["stages"]) - available)
         if lacking > 0 and not self.is_resumed:
             raise _too_short(settings.time_limit or 0, lacking, given)
@@ -105,16 +102,19 @@ class Planner:
 
     def _wrap_up(self, has_report: bool) -> float:
         seconds, timed = self.timings.seconds, 1 + _SMALLER * self.networks
-        timing = max(timing_seconds(self.has_profile), LEAST_TIMED_PASSES * timed * seconds["pass"])
+        timing = max(
+            timing_seconds(self.has_profile), timed * least_timing_seconds(seconds["pass"])
+        )
         return timed * seconds["preparing"] + timing + _REPORT_SECONDS * has_report
 
 
 def _for_cuts(descent: Descent, cut: CutSeconds, available: float) -> float:
-    """Their usual share, or all that a few epochs leave over."""
+    """Their usual share of what one bare cut leaves, or all that a few epochs leave over."""
     settings, ranks = descent.recipe.shrink, descent.runtime.ranks.size
     steps = settings.epochs and settings.epochs * descent.task.batches_per_epoch(ranks)
     share = _CUTTING_SHARE if settings.max_drop is None else _CUTTING_SHARE_WITHIN_A_DROP
-    return max(share * available, _SHARE_WITHOUT_TRAINING * available - steps * cut.importance)
+    usual = cut.fixed + share * (available - cut.fixed)
+    return max(usual, _SHARE_WITHOUT_TRAINING * available - steps * cut.importance)
 
 
 def _too_short(limit: float, lacking: float, given: Collection[str]) -> InputError:

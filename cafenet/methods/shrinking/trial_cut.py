@@ -15,7 +15,6 @@ from cafenet.progress import Progress
 from cafenet.tasks.loaders.task import LoaderTask
 from cafenet.tasks.task import Batch, Forward
 from search.stages import geometric_stages
-from supernet.dimensions import Widths
 
 
 @dataclass
@@ -47,7 +46,7 @@ class Timings:
 @dataclass(frozen=True)
 class CutSeconds:
     fixed: float
-    """Choosing, narrowing and solving, which take as long for any number of batches."""
+    """Ranking, choosing, narrowing and solving, which take as long for any number of batches."""
     importance: float
     """For each batch, like the next two. It is about a step of training."""
     first_refit_pass: float
@@ -70,25 +69,21 @@ class _TimedTask(LoaderTask):
 def time_a_cut(descent: Descent, allocate: Allocator) -> CutSeconds:
     """It goes half of the way to the budget, and is thrown away."""
     net, constraints, timings = descent.net, descent.constraints, Timings()
-
-    def timed(*arguments: Any) -> Widths:
-        with timings.of("choice"):
-            return allocate(*arguments)
-
     parts = {each.name: getattr(descent.task, each.name) for each in fields(descent.task)}
     task = replace(_TimedTask(**parts, timings=timings), sample=descent.task.sample[:1])
     quiet = replace(descent.runtime, progress=Progress(quiet=True))
-    cutter = replace(descent, task=task, runtime=quiet).cutter(by_importance(timed, constraints))
+    cutter = replace(descent, task=task, runtime=quiet).cutter(by_importance(allocate, constraints))
     cutter.refit_passes = min(1, cutter.refit_passes)
     widest = constraints.costs(list(net.widest.values()))
-    with timings.of("search"):
-        choice = cutter.search(net, geometric_stages(widest, constraints.limits, 2)[0])
+    with timings.of("importance"), quiet.hardware.quick_products():
+        cutter.measure(net)
+    with timings.of("choice"):
+        choice = cutter.chosen(net, geometric_stages(widest, constraints.limits, 2)[0])
     timings.seconds["forward"] = 0
     with timings.of("cutting"):
         narrow, cut = net.narrowed(net.width.atoms_around(*choice), choice.widths)
         cutter.refit(net, narrow, cut)
-    seconds = timings.seconds
-    importance = seconds["search"] - seconds["choice"]
+    seconds, importance = timings.seconds, timings.seconds["importance"]
     # A forward pass is a third of a gradient. The refit takes one to find its layers, and each
     # further pass takes the wide and the narrow model half of the way, on average.
     forward = min(importance, seconds["forward"]) / 3
