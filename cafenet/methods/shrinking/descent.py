@@ -109,7 +109,7 @@ class Descent:
     def cutter(self, choose: Chooser) -> Cutter:
         settings, min_ratio = self.recipe.shrink, self.recipe.space.min_ratio
         self.task.caller.at_rest(self.runtime.hardware.place(self.net).model)
-        weights, passes = loss_weights(settings), settings.refit_passes or 0
+        weights, passes = loss_weights(self.net.model, settings), settings.refit_passes or 0
         return Cutter(self.task, choose, self.constraints, min_ratio, weights, passes, self.runtime)
 
     def trainer(

@@ -19,8 +19,8 @@ USUAL_DISTILLATION = 0.5
 KERNEL_RATE = 0.03
 
 # The importance of channels allows for the refit, and that of a block does not.
-_WEIGHTS_WITH_TRAINING = {"depth": 0.1}
-_WEIGHTS_WITHOUT = {"depth": 0.3}
+_BLOCK_WEIGHT = 0.3
+_BLOCK_WEIGHT_IF_RELEARNT = 0.1
 _RATE_WITH_BATCH_NORM = 5e-3
 _HIGHEST_RATE = 2e-3
 _LOWEST_RATE = 5e-5
@@ -31,7 +31,7 @@ _STAGES_WITHOUT_TRAINING = 2
 
 def suited_defaults(model: nn.Module, asked: ShrinkSettings) -> Flat:
     """Training repairs a rough cut, so with it less time goes into cutting."""
-    epochs, has_norm = asked.epochs, any(isinstance(each, _BatchNorm) for each in model.modules())
+    epochs, has_norm = asked.epochs, _has_batch_norm(model)
     return {
         "shrink.lr": _RATE_WITH_BATCH_NORM if has_norm else _rate_by_fan_in(model),
         "shrink.kernel_lr": KERNEL_RATE if has_norm and asked.lr is None else 0.0,
@@ -48,8 +48,14 @@ def stages_to_budget(net: Supernet, constraints: Constraints, settings: ShrinkSe
     return max(1, round(math.log(load, 1 / _KEPT_BY_A_STAGE)))
 
 
-def loss_weights(settings: ShrinkSettings) -> dict[str, float]:
-    return _WEIGHTS_WITH_TRAINING if settings.epochs else _WEIGHTS_WITHOUT
+def loss_weights(model: nn.Module, settings: ShrinkSettings) -> dict[str, float]:
+    """Only at the high rate that batch norm allows do other blocks learn a dropped one's work."""
+    is_relearnt = settings.epochs and _has_batch_norm(model)
+    return {"depth": _BLOCK_WEIGHT_IF_RELEARNT if is_relearnt else _BLOCK_WEIGHT}
+
+
+def _has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(each, _BatchNorm) for each in model.modules())
 
 
 def _rate_by_fan_in(model: nn.Module) -> float:
