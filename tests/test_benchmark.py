@@ -1,6 +1,8 @@
 import copy
+import shutil
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +15,7 @@ tp = pytest.importorskip("torch_pruning")
 
 from cafenet.recipes.reading import validate_as  # noqa: E402
 from cafenet.recipes.schema import ShrinkRecipe  # noqa: E402
+from experiments.benchmark import publishing, table  # noqa: E402
 from experiments.benchmark.comparison import Comparison  # noqa: E402
 from experiments.benchmark.ours import VARIANTS  # noqa: E402
 from experiments.benchmark.peer import prune_and_train  # noqa: E402
@@ -120,3 +123,16 @@ def test_the_peer_keeps_the_channels_that_torch_prunings_own_pruner_keeps(worklo
     settings = PeerSettings(1e-3, "magnitude", ranking, schedule="one shot", round_to=1)
     pruned = prune_and_train(workload, flops_of(expected), 0, 0, settings)
     torch.testing.assert_close(pruned.state_dict(), expected.state_dict())
+
+
+def test_publishing_replaces_its_own_rows_and_keeps_the_others(tmp_path, monkeypatch):
+    stated = table.published()
+    assert publishing.PAGE.read_text() == publishing.page()
+    monkeypatch.setattr(publishing, "PAGE", Path(shutil.copy(publishing.PAGE, tmp_path)))
+    copied = Path(shutil.copy(table.PUBLISHED, tmp_path))
+    for module in (table, publishing):
+        monkeypatch.setattr(module, "PUBLISHED", copied)
+    publishing.publish({"d": stated["d"] | {"title": "Anew"}})
+    assert table.published() == stated | {"d": stated["d"] | {"title": "Anew"}}
+    assert "Row d: Anew" in publishing.PAGE.read_text()
+    assert (tmp_path / "benchmark.png").exists()

@@ -53,7 +53,8 @@ def check_destination(path: Path) -> None:
     for module in ("onnxscript", "onnxruntime") if path.suffix == ".onnx" else ():
         import_extra(module, "onnx")
     with as_input_error(f"Cannot write {path}", OSError):
-        tempfile.TemporaryFile(dir=next(each for each in path.parents if each.exists())).close()
+        nearest = next(each for each in path.absolute().parents if each.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
 
 
 def export_network(finished: Finished, path: Path) -> Export:

@@ -51,3 +51,13 @@ def test_a_norm_keeps_its_statistics_only_if_all_of_it_is_frozen():
     model[1][1].weight.requires_grad_(False)
     with CPU.training(model):
         assert [model[0][1].training, model[1][1].training] == [False, True]
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_products_round_only_with_bf16_and_only_within_the_block(bf16):
+    products = torch.backends.mkldnn.matmul
+    before = products.fp32_precision
+    with pytest.raises(KeyError), Hardware(torch.device("cpu"), bf16).quick_products():
+        raise KeyError(within := products.fp32_precision)
+    assert within == ("bf16" if bf16 else before)
+    assert products.fp32_precision == before != "bf16"

@@ -35,10 +35,25 @@ def test_the_block_that_adds_least_goes(idle):
 @pytest.mark.parametrize("stages", [1, 3])
 def test_no_block_goes_that_would_leave_much_of_the_budget_unused(stages, monkeypatch):
     model = Stacked(in_turn, [Adding()])
-    monkeypatch.setattr("cafenet.methods.shrinking.descent.loss_weights", lambda _: {"depth": 0})
+    monkeypatch.setattr("cafenet.methods.shrinking.descent.loss_weights", lambda *_: {"depth": 0})
     train, settings = regression_of(model, torch.randn(256, 8)), {"shrink.stages": stages}
     result = shrink(model, train, budget="45%", settings=settings, loss=F.mse_loss)
     assert 0.4 < result.small.flops / result.original.flops <= 0.45
+
+
+def test_without_batch_norm_training_is_not_trusted_to_make_up_for_a_block():
+    def kept_blocks(scale, epochs):
+        torch.manual_seed(0)
+        model = Stacked(in_turn)
+        for parameter in model.blocks[1].down.parameters():
+            parameter.data *= scale
+        train, settings = regression_of(model, torch.randn(256, 8)), {"shrink.stages": 1}
+        options = REGRESSION | {"budget": "71%", "epochs": epochs, "settings": settings}
+        return len(shrink(model, train, **options).model.blocks)
+
+    untrained, trained = ([kept_blocks(2**-at, epochs) for at in range(4)] for epochs in (0, 1))
+    assert trained == untrained
+    assert set(trained) == {2, 3}
 
 
 def test_a_block_that_dwarfs_its_input_stays_though_a_norm_hides_it_from_the_gradient():

@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import pytest
 import torch
+from scipy.linalg.lapack import dpstrf
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 
@@ -118,6 +119,17 @@ def test_without_training_the_cuts_are_fitted_to_the_limit(clock):
     assert 0.6 < seconds / (needed / 2) < 1.03
     assert result.small.flops <= WEIGHTS / 2
     assert not clock.rates
+
+
+def test_work_that_no_number_of_batches_changes_leaves_the_batches_their_share(clock, monkeypatch):
+    def slow(*arguments, **options):
+        clock.now += 40
+        return dpstrf(*arguments, **options)
+
+    monkeypatch.setattr("supernet.importance.dpstrf", slow)
+    _, seconds = clock.timed(time_limit=500, out="run")
+    assert 450 < seconds < 515
+    assert plan_in("run")["calibration_examples"] == 256
 
 
 @pytest.mark.parametrize(
