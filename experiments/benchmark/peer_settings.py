@@ -52,6 +52,6 @@ CHOICES: dict[str, list[dict[str, Any]]] = {
 
 OUR_TRAINING: dict[str, list[dict[str, Any]]] = {
     "distill": [{"distill": False}, {"distill": True}],
-    "kernel_lr": [{"kernel_lr": 0.0}, {"kernel_lr": KERNEL_RATE}],
+    "kernel_lr": [{"kernel_lr": rate} for rate in (0.0, KERNEL_RATE / 3, KERNEL_RATE)],
 }
 """What it is offered beyond that, so that only the cut differs."""

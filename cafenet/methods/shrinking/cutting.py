@@ -76,7 +76,7 @@ class Cutter:
     choose: Chooser
     constraints: Constraints
     min_ratio: float
-    weights: Mapping[str, float]
+    weights: Callable[[Stage], Mapping[str, float]]
     """What a loss counts for, by dimension."""
     refit_passes: int
     runtime: Runtime
@@ -104,7 +104,7 @@ class Cutter:
         """By what was last measured."""
         ranks, space, own = self.runtime.ranks, net.space(self.min_ratio), self._estimates
         widths = ranks.from_leader(
-            lambda: self.choose(space, stage, own.losses(space, self.weights))
+            lambda: self.choose(space, stage, own.losses(space, self.weights(stage)))
         )
         net.width.reorder(ranks.from_leader(lambda: own.importance.orders))
         return Choice(widths)

@@ -12,7 +12,7 @@ from cafenet.engine.trainer import Trainer
 from cafenet.engine.writer import RunWriter
 from cafenet.methods.shrinking.clock import Clock
 from cafenet.methods.shrinking.cutting import Chooser, Cutter
-from cafenet.methods.shrinking.settings import loss_weights, training_settings
+from cafenet.methods.shrinking.settings import kept_share, loss_weights, training_settings
 from cafenet.methods.shrinking.teacher import Teacher
 from cafenet.methods.stage_loop import Choice, descend
 from cafenet.recipes.schema import ShrinkRecipe
@@ -109,7 +109,12 @@ class Descent:
     def cutter(self, choose: Chooser) -> Cutter:
         settings, min_ratio = self.recipe.shrink, self.recipe.space.min_ratio
         self.task.caller.at_rest(self.runtime.hardware.place(self.net).model)
-        weights, passes = loss_weights(self.net.model, settings), settings.refit_passes or 0
+
+        def weights(stage: Stage) -> dict[str, float]:
+            kept = kept_share(self.net, self.constraints.within(stage.budget))
+            return loss_weights(settings, kept)
+
+        passes = settings.refit_passes or 0
         return Cutter(self.task, choose, self.constraints, min_ratio, weights, passes, self.runtime)
 
     def trainer(

@@ -32,6 +32,7 @@ from cafenet.methods.shrinking.settings import (
     checked_optimizer,
     stages_to_budget,
     suited_defaults,
+    suited_rates,
 )
 from cafenet.methods.shrinking.shrinker import Shrinker
 from cafenet.methods.shrinking.trial_cut import Timings
@@ -81,7 +82,7 @@ def open_shrinker(
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(seeded(asked.seed))
 
-        settings = suited_defaults(model, asked.shrink) | settings
+        settings = suited_defaults(asked.shrink) | settings
         recipe = validate_as(ShrinkRecipe, settings)
         train, val = arguments.loaders(recipe.shrink, device)
         for loader in (train, val):
@@ -127,9 +128,10 @@ def open_shrinker(
         )
         constraints = resolve_budget(net, budget, recipe.space.min_ratio, profile, name)
         constraints, config_shapes = _reachable(net, widened(example), constraints, recipe)
+        settings = suited_rates(net, constraints, asked.shrink) | settings
         if recipe.shrink.max_drop is None:
-            stages = stages_to_budget(net, constraints, recipe.shrink)
-            recipe = validate_as(ShrinkRecipe, settings | {"shrink.stages": stages})
+            settings |= {"shrink.stages": stages_to_budget(net, constraints, recipe.shrink)}
+        recipe = validate_as(ShrinkRecipe, settings)
         with progress.task("Measuring the original", 1), timings.of("evaluation"):
             watched = timings.watched(stand_in(model, device, widened=False))
             metric = ranks.gathered(task.evaluate(watched))[0]

@@ -20,7 +20,9 @@ KERNEL_RATE = 0.03
 
 # The importance of channels allows for the refit, and that of a block does not.
 _BLOCK_WEIGHT = 0.3
-_BLOCK_WEIGHT_IF_RELEARNT = 0.1
+_KEPT_BY_A_MILD_CUT = 0.5
+_KEPT_BY_A_DEEP_CUT = 0.25
+_LEAST_RATE_SHARE = 0.1
 _RATE_WITH_BATCH_NORM = 5e-3
 _HIGHEST_RATE = 2e-3
 _LOWEST_RATE = 5e-5
@@ -29,33 +31,42 @@ _KEPT_BY_A_STAGE = 1 / 3
 _STAGES_WITHOUT_TRAINING = 2
 
 
-def suited_defaults(model: nn.Module, asked: ShrinkSettings) -> Flat:
+def suited_defaults(asked: ShrinkSettings) -> Flat:
     """Training repairs a rough cut, so with it less time goes into cutting."""
-    epochs, has_norm = asked.epochs, _has_batch_norm(model)
     return {
-        "shrink.lr": _RATE_WITH_BATCH_NORM if has_norm else _rate_by_fan_in(model),
-        "shrink.kernel_lr": KERNEL_RATE if has_norm and asked.lr is None else 0.0,
-        "shrink.calibration_examples": 256 if epochs else 512,
-        "shrink.refit_passes": 1 if epochs else 4,
+        "shrink.calibration_examples": 256 if asked.epochs else 512,
+        "shrink.refit_passes": 1 if asked.epochs else 4,
     } | ({"shrink.epochs": MAX_EPOCHS} if asked.time_limit else {})
+
+
+def suited_rates(net: Supernet, constraints: Constraints, asked: ShrinkSettings) -> Flat:
+    """High rates repair a deep cut. After a mild one, they erase more than they repair."""
+    if not any(isinstance(each, _BatchNorm) for each in net.modules()):
+        return {"shrink.lr": _rate_by_fan_in(net.model), "shrink.kernel_lr": 0.0}
+    depth = (1 - kept_share(net, constraints)) / (1 - _KEPT_BY_A_DEEP_CUT)
+    share = round(min(1, max(_LEAST_RATE_SHARE, depth**2)), 2)
+    return {
+        "shrink.lr": share * _RATE_WITH_BATCH_NORM,
+        "shrink.kernel_lr": share * KERNEL_RATE if asked.lr is None else 0.0,
+    }
+
+
+def kept_share(net: Supernet, constraints: Constraints) -> float:
+    """Of the cost whose limit is tightest."""
+    return 1 / max(1, constraints.load(list(net.widest.values())))
 
 
 def stages_to_budget(net: Supernet, constraints: Constraints, settings: ShrinkSettings) -> int:
     """A further stage trains a larger model, so it pays only on a long way down."""
     if settings.stages or not settings.epochs:
         return settings.stages or _STAGES_WITHOUT_TRAINING
-    load = constraints.load(list(net.widest.values()))
-    return max(1, round(math.log(load, 1 / _KEPT_BY_A_STAGE)))
+    return max(1, round(math.log(kept_share(net, constraints), _KEPT_BY_A_STAGE)))
 
 
-def loss_weights(model: nn.Module, settings: ShrinkSettings) -> dict[str, float]:
-    """Only at the high rate that batch norm allows do other blocks learn a dropped one's work."""
-    is_relearnt = settings.epochs and _has_batch_norm(model)
-    return {"depth": _BLOCK_WEIGHT_IF_RELEARNT if is_relearnt else _BLOCK_WEIGHT}
-
-
-def _has_batch_norm(model: nn.Module) -> bool:
-    return any(isinstance(each, _BatchNorm) for each in model.modules())
+def loss_weights(settings: ShrinkSettings, kept: float) -> dict[str, float]:
+    """Training restores what a mild cut takes from channels, but not what a block did."""
+    trained = min(1, (kept / _KEPT_BY_A_MILD_CUT) ** 2) if settings.epochs else 0
+    return {"depth": max(_BLOCK_WEIGHT, trained)}
 
 
 def _rate_by_fan_in(model: nn.Module) -> float:

@@ -111,7 +111,8 @@ class Pyramid(nn.Module):
 def test_a_shared_head_is_refitted_on_all_its_levels():
     model = Pyramid(nn.Linear(8, 16), nn.Linear(16, 16), nn.Linear(16, 3))
     train = [(torch.randn(64, 8), torch.randn(64, 6)) for _ in range(4)]
-    options = {"loss": F.mse_loss, "epochs": 0, "settings": ONE_CUT | {"space.min_ratio": 0.5}}
+    settings = ONE_CUT | {"space.min_ratio": 0.5, "precision": "fp32"}
+    options = {"loss": F.mse_loss, "epochs": 0, "settings": settings}
     small = shrink(model, train, budget="0.304k", **options).model
     unseen = torch.randn(64, 8)
     assert_close(small(unseen), model(unseen), atol=0.01, rtol=0)

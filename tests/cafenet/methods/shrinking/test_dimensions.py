@@ -41,7 +41,7 @@ def test_no_block_goes_that_would_leave_much_of_the_budget_unused(stages, monkey
     assert 0.4 < result.small.flops / result.original.flops <= 0.45
 
 
-def test_without_batch_norm_training_is_not_trusted_to_make_up_for_a_block():
+def test_with_training_a_mild_cut_is_slower_to_drop_a_block():
     def kept_blocks(scale, epochs):
         torch.manual_seed(0)
         model = Stacked(in_turn)
@@ -51,9 +51,10 @@ def test_without_batch_norm_training_is_not_trusted_to_make_up_for_a_block():
         options = REGRESSION | {"budget": "71%", "epochs": epochs, "settings": settings}
         return len(shrink(model, train, **options).model.blocks)
 
-    untrained, trained = ([kept_blocks(2**-at, epochs) for at in range(4)] for epochs in (0, 1))
-    assert trained == untrained
-    assert set(trained) == {2, 3}
+    scales = [0.6**power for power in range(2, 10)]
+    untrained, trained = ([kept_blocks(each, epochs) for each in scales] for epochs in (0, 1))
+    assert sum(trained) > sum(untrained)
+    assert trained[-1] == 2
 
 
 def test_a_block_that_dwarfs_its_input_stays_though_a_norm_hides_it_from_the_gradient():

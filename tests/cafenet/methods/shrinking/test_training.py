@@ -3,10 +3,11 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import cafenet
-from tests.support import batches_of, blobs, chain, mlp, shrink
+from tests.support import batches_of, blobs, chain, mlp, read_json, shrink
 
 
 @pytest.fixture
@@ -96,7 +97,7 @@ def test_accumulated_batches_train_like_one_large_one():
         shrink(
             model,
             batches_of(inputs, labels, size),
-            settings=settings | {"shrink.distill": 0.0},
+            settings=settings | {"shrink.distill": 0.0, "precision": "fp32"},
             **options,
         )
         for size, settings in ((64, {}), (16, {"shrink.accumulate": 4}), (16, {}))
@@ -104,6 +105,23 @@ def test_accumulated_batches_train_like_one_large_one():
     large, accumulated, small = (each.model[0].weight for each in trained)
     torch.testing.assert_close(accumulated, large)
     assert not torch.allclose(small, large, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("budget", "given", "rates"),
+    [
+        ("20%", {}, (0.005, 0.03)),
+        ("50%", {}, (0.0022, 0.0132)),
+        ("90%", {}, (0.0005, 0.003)),
+        ("90%", {"shrink.lr": 0.01}, (0.01, 0)),
+        ("90%", {"shrink.kernel_lr": 0.05}, (0.0005, 0.05)),
+    ],
+)
+def test_a_milder_cut_has_lower_rates_but_given_ones_stay(budget, given, rates):
+    model = nn.Sequential(nn.BatchNorm1d(8), mlp(8, 64, 3))
+    shrink(model, blobs(32), budget=budget, settings=given, out="run")
+    stored = read_json("run/run.json")["recipe"]["shrink"]
+    assert (stored["lr"], stored["kernel_lr"]) == pytest.approx(rates)
 
 
 def test_gradients_are_clipped(steps):
