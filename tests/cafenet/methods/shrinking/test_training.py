@@ -72,7 +72,8 @@ def test_other_optimizers_follow_the_cuts(kind):
 def test_small_kernels_move_by_a_share_of_their_size_in_all_directions_alike(scale):
     model, train = chain(8, 16), [(torch.randn(32, 8, 4, 4), torch.arange(32) % 3)]
     kernel = model[0][0].weight.data.mul_(scale)
-    step = shrink(model, train, budget="100%").model[0][0].weight.data - kernel
+    trained = shrink(model, train, budget="100%", settings={"shrink.kernel_lr": 0.03}).model
+    step = trained[0][0].weight.data - kernel
     assert step.norm() / kernel.norm() == pytest.approx(0.03, rel=0.3)
     assert torch.linalg.cond(step.flatten(1)) < 4
 
