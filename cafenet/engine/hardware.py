@@ -70,7 +70,8 @@ class Hardware:
 
         On a CPU that also takes them from MKL to oneDNN, which is three times as fast on AMD's.
         """
-        products = torch.backends.mkldnn.matmul
+        backend: Any = torch.backends.mkldnn
+        products = backend.matmul
         before = products.fp32_precision
         if self.bf16 and self.device.type == "cpu":
             products.fp32_precision = "bf16"
