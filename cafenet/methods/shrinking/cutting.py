@@ -1,7 +1,6 @@
 """One stage's cut: judge all variables, choose their values, and refit what is left."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from cafenet.engine.runtime import Runtime
@@ -83,7 +82,7 @@ class Cutter:
     _estimates: Estimates = field(init=False)
 
     def search(self, net: Supernet, stage: Stage) -> Choice:
-        with self._working(f"Measuring importance, stage {stage.number}"):
+        with self.runtime.progress.task(f"Measuring importance, stage {stage.number}", 1):
             self.measure(net)
             choice = self.chosen(net, stage)
         costs = self.constraints.costs(net.space().ordered(choice.widths))
@@ -93,10 +92,11 @@ class Cutter:
 
     def measure(self, net: Supernet) -> None:
         try:
-            self._estimates = estimate_losses(net, self.task.probes())
-            if self._estimates.importance.is_flat:
-                # A model that fits its labels exactly has no gradient to judge by.
-                self._estimates = estimate_losses(net, self.task.probes(of_outputs=True))
+            with self.runtime.hardware.quick_products():
+                self._estimates = estimate_losses(net, self.task.probes())
+                if self._estimates.importance.is_flat:
+                    # A model that fits its labels exactly has no gradient to judge by.
+                    self._estimates = estimate_losses(net, self.task.probes(of_outputs=True))
         except FloatingPointError as error:
             raise TrainingDiverged(f"{error} Check the loss, or lower shrink.lr.") from error
 
@@ -115,7 +115,11 @@ class Cutter:
             dropped = [
                 each.name for each in narrow.depth.dropped(narrow.widest) if each not in gone
             ]
-            with self._working("Refitting"), wide.resolution.applied(narrow.widest):
+            with (
+                self.runtime.progress.task("Refitting", 1),
+                self.runtime.hardware.quick_products(),
+                wide.resolution.applied(narrow.widest),
+            ):
                 refit(
                     wide.model,
                     narrow.model,
@@ -130,8 +134,3 @@ class Cutter:
             if any(each.max_width < wide.widest[each.name] for each in narrow.resolution.variables):
                 self.task.recalibrate(narrow.model, len(self.task.sample))
         self.runtime.ranks.share(narrow)
-
-    @contextmanager
-    def _working(self, title: str) -> Iterator[None]:
-        with self.runtime.progress.task(title, 1), self.runtime.hardware.quick_products():
-            yield

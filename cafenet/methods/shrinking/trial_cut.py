@@ -75,7 +75,7 @@ def time_a_cut(descent: Descent, allocate: Allocator) -> CutSeconds:
     cutter = replace(descent, task=task, runtime=quiet).cutter(by_importance(allocate, constraints))
     cutter.refit_passes = min(1, cutter.refit_passes)
     widest = constraints.costs(list(net.widest.values()))
-    with timings.of("importance"), quiet.hardware.quick_products():
+    with timings.of("importance"):
         cutter.measure(net)
     with timings.of("choice"):
         choice = cutter.chosen(net, geometric_stages(widest, constraints.limits, 2)[0])
