@@ -27,6 +27,11 @@ from experiments.benchmark.tuning import tune, tuned  # noqa: E402
 from experiments.benchmark.workload import Workload  # noqa: E402
 
 
+@pytest.fixture(autouse=True)
+def _brief_latencies(monkeypatch):
+    monkeypatch.setattr("experiments.benchmark.comparison._TIMING_SECONDS", 0.0)
+
+
 @pytest.fixture
 def workload():
     layers = []
