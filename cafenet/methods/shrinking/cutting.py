@@ -103,10 +103,12 @@ class Cutter:
     def chosen(self, net: Supernet, stage: Stage) -> Choice:
         """By what was last measured."""
         ranks, space, own = self.runtime.ranks, net.space(self.min_ratio), self._estimates
+        # On every rank, since ranking frees the Gram matrices.
+        orders = own.importance.orders
         widths = ranks.from_leader(
             lambda: self.choose(space, stage, own.losses(space, self.weights(stage)))
         )
-        net.width.reorder(ranks.from_leader(lambda: own.importance.orders))
+        net.width.reorder(ranks.from_leader(lambda: orders))
         return Choice(widths)
 
     def refit(self, wide: Supernet, narrow: Supernet, cut: Cut) -> None:
