@@ -8,6 +8,8 @@ from typing import Any, TypeGuard
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from cafenet.engine.folded_norm import FOLD, folded_batch_norm
 
@@ -17,6 +19,21 @@ _MOST_FOLDED_CHANNELS = 15
 _LEAST_FOLDED_PIXELS = 16_384
 # Below this, oneDNN's convolution is so much faster that it repays being built.
 _LEAST_PRODUCT_CHANNELS = 32
+# Beyond this, the scores of all pairs of tokens take more memory than the other activations.
+_MOST_UNFUSED_TOKENS = 128
+
+
+class ShortAttentionUnfused(TorchFunctionMode):
+    """Fused attention takes many tiny products. Rounded to bf16, each is ten times as slow."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention:
+            key = args[1] if len(args) > 1 else kwargs["key"]
+            if key.dtype == torch.float32 and key.size(-2) <= _MOST_UNFUSED_TOKENS:
+                with sdpa_kernel(SDPBackend.MATH):
+                    return func(*args, **kwargs)
+        return func(*args, **kwargs)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from cafenet.engine.cpu_kernels import faster_kernels, safe_gradients
+from cafenet.engine.cpu_kernels import ShortAttentionUnfused, faster_kernels, safe_gradients
 from cafenet.errors import as_input_error
 from cafenet.seeding import seeded
 from supernet.devices import takes_strides
@@ -73,10 +73,11 @@ class Hardware:
         backend: Any = torch.backends.mkldnn
         products = backend.matmul
         before = products.fp32_precision
-        if self.bf16 and self.device.type == "cpu":
+        if is_quick := self.bf16 and self.device.type == "cpu":
             products.fp32_precision = "bf16"
         try:
-            yield
+            with ShortAttentionUnfused() if is_quick else nullcontext():
+                yield
         finally:
             products.fp32_precision = before
 
