@@ -1,6 +1,8 @@
 """`shrink` with its defaults, and with one thing changed at a time."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -9,7 +11,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import cafenet
+from cafenet.methods.shrinking.arguments import Arguments
+from cafenet.methods.shrinking.descent import Descent
+from cafenet.methods.shrinking.opening import open_shrinker
+from cafenet.methods.shrinking.result import ShrinkResult
 from cafenet.seeding import seeded
+from experiments.benchmark.paper_parts import EvolvingDescent, ZoneDescent, recast
 from experiments.benchmark.workload import Workload
 
 
@@ -18,6 +25,8 @@ class Variant:
     settings: dict[str, Any] = field(default_factory=dict)
     time_share: float | None = 1.0
     """Of the allowed time. With None there is no limit, and it trains the row's epochs."""
+    descent: Callable[..., Descent] | None = None
+    """In place of the usual one."""
 
 
 VARIANTS = {
@@ -34,6 +43,10 @@ VARIANTS = {
     "no-distillation": Variant({"shrink.distill": 0.0}),
     "no-features": Variant({"shrink.feature_weight": 0.0}),
     "no-muon": Variant({"shrink.kernel_lr": 0.0}),
+    "evolution": Variant(descent=EvolvingDescent),
+    "evolution-equal-bins": Variant(descent=partial(EvolvingDescent, bins="equal")),
+    "zone-0": Variant(descent=partial(ZoneDescent, offset=0)),
+    "zone-1": Variant(descent=partial(ZoneDescent, offset=1)),
 }
 
 
@@ -43,22 +56,22 @@ def shrink(
     seed: int,
     settings: dict[str, Any],
     untrained_batches: int | None = None,
+    descent: Callable[..., Descent] | None = None,
 ) -> nn.Module:
     train = workload.train
     if settings.get("shrink.epochs") == 0 and untrained_batches:
         with seeded(seed):
             train = list(islice(train, untrained_batches))
-    result = cafenet.shrink(
-        workload.original,
-        train=train,
-        # It scores `val` twice within its limit, and chooses nothing by it.
-        val=list(islice(workload.validation, 1)),
-        budget=budget,
-        loss=workload.loss,
-        seed=seed,
-        settings={"device": "cpu"} | settings,
-        quiet=True,
-    )
+    # It scores `val` twice within its limit, and chooses nothing by it.
+    data = (workload.original, train, list(islice(workload.validation, 1)))
+    settings = {"device": "cpu", "budget": budget, "seed": seed} | settings
+    result: ShrinkResult
+    if descent:
+        arguments = Arguments(*data, workload.loss, None, None, None, None, settings)
+        with open_shrinker(arguments, None, baseline=False, quiet=True) as shrinker:
+            result = replace(shrinker, descent=recast(shrinker.descent, descent)).run()
+    else:
+        result = cafenet.shrink(*data, loss=workload.loss, settings=settings, quiet=True)
     height = result.small.widths.get("resolution")
     return _AtResolution(result.model, height) if height else result.model
 

@@ -43,6 +43,8 @@ def run_method(
         length = {"shrink.time_limit": seconds} if seconds else {"shrink.epochs": epochs}
         settings = length | variant.settings | overrides
         method = ", ".join([method, *(f"{key}={overrides[key]}" for key in sorted(overrides))])
-        make = partial(shrink, workload, budget, seed, settings, row.untrained_batches)
+        make = partial(
+            shrink, workload, budget, seed, settings, row.untrained_batches, variant.descent
+        )
     asked = {"method": method, "seed": seed, "settings": settings, "allowed": seconds}
     return comparison.entry(f"{part}/{method}-{seed}.json", asked, make, part, again)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+from torch import nn
+
 from cafenet.engine.optimizer import Optimizer, OptimizerFactory
 from cafenet.engine.pace import Pace, TimedPace
 from cafenet.engine.runtime import Runtime
@@ -21,7 +23,7 @@ from cafenet.tasks.loaders.task import LoaderTask
 from flops.constraints import Constraints
 from search.stages import Stage
 from supernet.dimensions import Widths
-from supernet.layout import Cut
+from supernet.layout import Cut, Layout
 from supernet.network import Supernet
 
 
@@ -140,9 +142,12 @@ class Descent:
         self.runtime.ranks.share(net)
 
     def step(self, net: Supernet) -> Step:
+        return self.step_of(net.model, net.width.layout)
+
+    def step_of(self, student: nn.Module, layout: Layout) -> Step:
         if self.recipe.shrink.distill:
-            return self._teacher.step(net)
-        return PlainStep(net.model, self.task)
+            return self._teacher.step(student, layout)
+        return PlainStep(student, self.task)
 
     @cached_property
     def _teacher(self) -> Teacher:

@@ -20,6 +20,7 @@ from cafenet.tasks.loaders.example_cache import ExampleCache, Results
 from cafenet.tasks.loaders.task import LoaderTask
 from cafenet.tasks.task import Batch, Forward
 from supernet.features import last_features
+from supernet.layout import Layout
 from supernet.network import Supernet
 from supernet.tensors import device_of
 
@@ -57,9 +58,9 @@ class Teacher:
         is_wanted = settings.feature_weight and self._head.class_dim is not None
         self._features = last_features(original, task.probes()[0]) if is_wanted else None
 
-    def step(self, student: Supernet) -> Step:
-        kept = self._features.kept_by(student.width.layout) if self._features else torch.arange(0)
-        return partial(self._loss, student.model, kept.to(device_of(student)))
+    def step(self, student: nn.Module, layout: Layout) -> Step:
+        kept = self._features.kept_by(layout) if self._features else torch.arange(0)
+        return partial(self._loss, student, kept.to(device_of(student)))
 
     def _loss(
         self, student: nn.Module, kept: torch.Tensor, batch: Batch, rng: np.random.Generator
