@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from math import prod
 from pathlib import Path, PurePath
 from statistics import mean
@@ -35,6 +35,9 @@ from experiments.harness import (
     save_result,
     search_of,
 )
+from experiments.other_scores import Score, by_importance, from_both_ends
+from search.evolution import Evolution
+from search.strategy import run_search
 from search.surrogate import surrogate_scores
 from supernet.network import Supernet
 
@@ -59,7 +62,10 @@ SUPERNETS: dict[str, Flat] = {
     "r = 0": {"space.offset": 0, "supernet.epochs": 30},
     "draws on the budget": {"supernet.budget_share": 0.5},
     "sandwich": {"space.offset": 0, "supernet.sandwich": True, "supernet.epochs": 8},
+    "both ends": {"space.offset": 0, "supernet.epochs": 16},
+    "importance": {"supernet.epochs": 16},
 }
+OTHER_SCORES = {"both ends": from_both_ends, "importance": by_importance}
 SCORES: dict[str, Flat] = {"loss": {"width_prior": 0.0}, "loss and prior": {"width_prior": 1.0}}
 DEFAULT_SUPERNET, DEFAULT_SCORE = "min-min", "loss"
 PIXELS = 32
@@ -85,6 +91,8 @@ def rankings_of(
     """For each score: what the search screens `keys` by, and the search's own top ten."""
     request = Request(settings, BenchNet, data)
     with open_pipeline(request, RunFolder(work / supernet), quiet=True) as pipeline:
+        if supernet in OTHER_SCORES:
+            return rankings_by(OTHER_SCORES[supernet](pipeline), pipeline, keys)
         net, rankings = pipeline.first_supernet(), {}
         searches = {
             name: pipeline.recipe.search.model_copy(update=each) for name, each in SCORES.items()
@@ -109,6 +117,27 @@ def rankings_of(
                 "top ten": best_ten(surrogate_of(screened)),
             }
         return rankings
+
+
+def rankings_by(score: Score, pipeline: Pipeline, keys: list[str]) -> dict[str, Any]:
+    """The top ten are of an evolution of as many candidates as the other searches have."""
+    net, space, search = pipeline.net, pipeline.space, pipeline.recipe.search
+    score_of, grid = cache(lambda key: score(widths_of(net, key))), space.grid(pipeline.constraints)
+    uniform = grid.rescale(space.ordered(net.widest))
+    found = run_search(
+        Evolution(grid, search.population, pipeline.recipe.seed, [uniform]),
+        lambda batch: [score_of(key_of(net, space.named(each))) for each in batch],
+        search.generations,
+    )
+    reached = {key_of(net, space.named(each)): value for each, value in found.items()}
+    scores = {key: score_of(key) for key in keys}
+    return {
+        "loss": {"scores": scores, "top ten": best_ten(reached)},
+        "trend of loss": {
+            "scores": surrogate_of(scores),
+            "top ten": best_ten(surrogate_of(reached)),
+        },
+    }
 
 
 def searched(
