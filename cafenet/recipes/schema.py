@@ -215,8 +215,8 @@ class ShrinkSettings(ScheduleSettings):
     """For a `Dataset`, on each rank. Unset: 64, or less for a small set."""
     lr: float | None = Field(default=None, gt=0)
     """Peak rate of AdamW. Unset, with batch norm: 0.005 for a budget of 25% or less, 0.0022 for
-    50%, and 0.0005 from 76%. Without: 0.06 over the layers' median fan-in, within 0.00005 and
-    0.002."""
+    50%, and 0.0005 from 76%. Without: 0.06 over the layers' median fan-in, times the root of the
+    class labels in an example (up to 3), within 0.00005 and 0.002."""
     kernel_lr: float | None = Field(default=None, ge=0, lt=1)
     """Peak rate of Muon, as a share of each kernel's size, for dense convolutions with up to 128
     outputs. With 0, AdamW trains them. Unset: 6 times the default `lr` with batch norm, unless

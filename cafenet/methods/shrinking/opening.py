@@ -128,7 +128,7 @@ def open_shrinker(
         )
         constraints = resolve_budget(net, budget, recipe.space.min_ratio, profile, name)
         constraints, config_shapes = _reachable(net, widened(example), constraints, recipe)
-        settings = suited_rates(net, constraints, asked.shrink) | settings
+        settings = suited_rates(net, task, constraints, asked.shrink) | settings
         if recipe.shrink.max_drop is None:
             settings |= {"shrink.stages": stages_to_budget(net, constraints, recipe.shrink)}
         recipe = validate_as(ShrinkRecipe, settings)

@@ -12,6 +12,8 @@ from cafenet.engine.optimizer import OptimizerFactory
 from cafenet.errors import InputError, as_input_error
 from cafenet.recipes.reading import Flat
 from cafenet.recipes.schema import MAX_EPOCHS, ScheduleSettings, ShrinkSettings, TrainingSettings
+from cafenet.tasks.loaders.calls import labels_of
+from cafenet.tasks.loaders.task import LoaderTask
 from flops.constraints import Constraints
 from supernet.network import Supernet
 
@@ -27,6 +29,8 @@ _RATE_WITH_BATCH_NORM = 5e-3
 _HIGHEST_RATE = 2e-3
 _LOWEST_RATE = 5e-5
 _RATE_TIMES_FAN_IN = 0.06
+# Adam's best rate grows with the root of a batch's labels, but those of one example are alike.
+_MOST_GAIN_FROM_LABELS = 3
 _KEPT_BY_A_STAGE = 1 / 3
 _STAGES_WITHOUT_TRAINING = 2
 
@@ -39,10 +43,13 @@ def suited_defaults(asked: ShrinkSettings) -> Flat:
     } | ({"shrink.epochs": MAX_EPOCHS} if asked.time_limit else {})
 
 
-def suited_rates(net: Supernet, constraints: Constraints, asked: ShrinkSettings) -> Flat:
+def suited_rates(
+    net: Supernet, task: LoaderTask, constraints: Constraints, asked: ShrinkSettings
+) -> Flat:
     """High rates repair a deep cut. After a mild one, they erase more than they repair."""
     if not any(isinstance(each, _BatchNorm) for each in net.modules()):
-        return {"shrink.lr": _rate_by_fan_in(net.model), "shrink.kernel_lr": 0.0}
+        gain = min(_MOST_GAIN_FROM_LABELS, math.sqrt(_labels_per_example(task)))
+        return {"shrink.lr": _rate_by_fan_in(net.model, gain), "shrink.kernel_lr": 0.0}
     depth = (1 - kept_share(net, constraints)) / (1 - _KEPT_BY_A_DEEP_CUT)
     share = round(min(1, max(_LEAST_RATE_SHARE, depth**2)), 2)
     return {
@@ -69,14 +76,20 @@ def loss_weights(settings: ShrinkSettings, kept: float) -> dict[str, float]:
     return {"depth": max(_BLOCK_WEIGHT, trained)}
 
 
-def _rate_by_fan_in(model: nn.Module) -> float:
+def _labels_per_example(task: LoaderTask) -> int:
+    """More than one where each token or pixel has a class."""
+    labels = labels_of(task.sample[0])
+    has_classes = torch.is_tensor(labels) and task.caller.head.class_dim is not None
+    return math.prod(labels.shape[1:]) if has_classes and not labels.is_floating_point() else 1
+
+
+def _rate_by_fan_in(model: nn.Module, gain: float) -> float:
     """Adam moves a layer's outputs in proportion to its fan-in, unless batch norm undoes that."""
     fan_ins = [each[0].numel() for each in model.parameters() if each.ndim > 1 and len(each)]
     if not fan_ins:
         return _HIGHEST_RATE
-    return float(
-        f"{min(_HIGHEST_RATE, max(_LOWEST_RATE, _RATE_TIMES_FAN_IN / median(fan_ins))):.2g}"
-    )
+    rate = gain * _RATE_TIMES_FAN_IN / median(fan_ins)
+    return float(f"{min(_HIGHEST_RATE, max(_LOWEST_RATE, rate)):.2g}")
 
 
 def training_settings(settings: ShrinkSettings) -> TrainingSettings:

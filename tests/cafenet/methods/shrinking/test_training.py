@@ -174,3 +174,11 @@ def test_after_a_short_training_the_statistics_are_those_of_the_final_weights():
     first, norm, *_ = shrink(model, train).model
     features = first(torch.cat([inputs for inputs, _ in train]))
     torch.testing.assert_close(norm.running_mean, features.mean(dim=0))
+
+
+@pytest.mark.parametrize(("positions", "rate"), [(1, 2e-4), (4, 4e-4), (25, 6e-4)])
+def test_the_rate_grows_with_the_root_of_an_examples_labels(positions, rate):
+    model = nn.Sequential(nn.Conv1d(300, 300, 1), nn.ReLU(), nn.Conv1d(300, 3, 1))
+    train = [(torch.randn(8, 300, positions), torch.randint(3, (8, positions)))]
+    shrink(model, train, epochs=1, out="run")
+    assert read_json("run/run.json")["recipe"]["shrink"]["lr"] == pytest.approx(rate)
