@@ -1,4 +1,4 @@
-"""Compare `shrink` with uniform scaling and Torch-Pruning, at equal FLOPs and wall time.
+"""Compare CafeNet with uniform scaling and Torch-Pruning, at equal FLOPs and wall time.
 
     python -m experiments.benchmark prepare b --out DIR --cifar10 cifar-10-batches-bin
     python -m experiments.benchmark tune b --out DIR --cifar10 cifar-10-batches-bin
@@ -12,6 +12,7 @@ Options of `run` give the other studies:
     --methods ours --score-on validation --set KEY=V    other defaults, without the test set
 
 Each method gets the time that Torch-Pruning takes to prune and then to train the row's epochs.
+In row a, it gets the time that `cifar10-quick` takes.
 It runs on the CPU, and needs an otherwise idle machine, the `test` extra and torch-pruning.
 The same command continues after a kill. Without `tune`, the peer has its published settings.
 """
@@ -27,20 +28,22 @@ from cafenet.cli.actions import overrides
 from cafenet.cli.process import tune_process
 from cafenet.errors import InputError, TrainingDiverged
 from experiments.benchmark.comparison import Comparison
+from experiments.benchmark.from_scratch import RECIPES
 from experiments.benchmark.originals import train_original
 from experiments.benchmark.ours import VARIANTS
 from experiments.benchmark.publishing import publish
 from experiments.benchmark.rows import ROWS, Row
-from experiments.benchmark.running import PEER, PLAIN_PEER, run_method
+from experiments.benchmark.running import PEER, PLAIN_PEER, methods_of, run_method
 from experiments.benchmark.table import as_markdown, summarize
 from experiments.benchmark.tuning import SWEEP, tune
 
-_USUAL_METHODS = ["ours", "half-time", "no-training", "uniform", PEER, PLAIN_PEER]
+_USUAL_METHODS = ["ours", "paper", "half-time", "no-training", "uniform", PEER, PLAIN_PEER]
 
 
 def prepare_rows(options: argparse.Namespace) -> None:
     for _, comparison in comparisons(options):
-        print(f"Each method gets {comparison.seconds:.0f} s.", flush=True)
+        if comparison.epochs:
+            print(f"Each method gets {comparison.seconds:.0f} s.", flush=True)
 
 
 def tune_rows(options: argparse.Namespace) -> None:
@@ -52,8 +55,9 @@ def run_rows(options: argparse.Namespace) -> None:
     part, settings, failures = options.score_on, overrides(options.set), 0
     for row, comparison in comparisons(options):
         print(f"original: {comparison.original(part)['scores']}", flush=True)
+        usual = [each for each in _USUAL_METHODS if each in methods_of(comparison)]
         # Seed by seed, so that a machine that slows down does so for all methods.
-        for seed, method in product(options.seeds, options.methods):
+        for seed, method in product(options.seeds, options.methods or usual):
             try:
                 entry = run_method(comparison, row, method, seed, part, settings, options.again)
                 share = entry["flops"] / comparison.budget
@@ -88,8 +92,8 @@ def comparisons(options: argparse.Namespace) -> Iterator[tuple[Row, Comparison]]
         workload = row.load(getattr(options, row.data))
         if options.batches:
             workload = workload.shortened(options.batches)
-        if row.original_epochs:
-            train_original(workload, row.original_epochs, weights)
+        if row.fit:
+            train_original(workload, row.fit, weights)
         for percent in options.budgets or [row.percent]:
             print(f"Row {name} at {percent:g}%: {row.title}", flush=True)
             epochs = options.epochs or row.epochs
@@ -112,16 +116,15 @@ def parse_options() -> argparse.Namespace:
         step.add_argument("rows", nargs="+", choices=ROWS)
         step.add_argument("--budgets", nargs="+", type=float, help="in percent; else the row's")
         step.add_argument("--epochs", type=float, help="whose time is allowed; else the row's")
-        for name, row in ROWS.items():
-            step.add_argument(f"--{row.data}", type=Path, help=f"the data of row {name}")
+        for data in dict.fromkeys(row.data for row in ROWS.values()):
+            names = " and ".join(name for name, row in ROWS.items() if row.data == data)
+            step.add_argument(f"--{data}", type=Path, help=f"the data of row {names}")
     for step in (running, table):
         step.add_argument("--score-on", choices=("test", "validation"), default="test")
     tuning.add_argument("--only", nargs="+", choices=sorted({*SWEEP}), default=SWEEP)
-    running.add_argument(
-        "--methods", nargs="+", choices=[*VARIANTS, PEER, PLAIN_PEER], default=_USUAL_METHODS
-    )
+    running.add_argument("--methods", nargs="+", choices=[*VARIANTS | RECIPES, PEER, PLAIN_PEER])
     running.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    running.add_argument("--set", action="append", metavar="KEY=VALUE", help="a setting of shrink")
+    running.add_argument("--set", action="append", metavar="KEY=VALUE", help="a setting of ours")
     running.add_argument("--again", action="store_true", help="also repeat finished entries")
     table.add_argument("--publish", action="store_true", help="put these rows into the docs")
     options = parser.parse_args()

@@ -57,6 +57,22 @@ class Comparison:
             lambda: self._measured(self.workload.original, part),
         )
 
+    def method_entry(
+        self,
+        method: str,
+        overrides: dict[str, Any],
+        seed: int,
+        settings: dict[str, Any],
+        seconds: float,
+        make: Callable[[], nn.Module],
+        part: str,
+        again: bool,
+    ) -> Entry:
+        """`overrides` become part of the method's name."""
+        method = ", ".join([method, *(f"{key}={overrides[key]}" for key in sorted(overrides))])
+        asked = {"method": method, "seed": seed, "settings": settings, "allowed": seconds}
+        return self.entry(f"{part}/{method}-{seed}.json", asked, make, part, again)
+
     def entry(
         self,
         path: str,

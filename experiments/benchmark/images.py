@@ -82,10 +82,15 @@ def mean_iou(model: nn.Module, batches: Batches) -> float:
     return 100 * metric.compute().item()
 
 
+def cifar_records(file: Path) -> tuple[torch.Tensor, torch.Tensor]:
+    """The pixels, channels first, and the labels."""
+    records = torch.from_numpy(np.fromfile(file, np.uint8)).view(-1, 3073)
+    return records[:, 1:].view(-1, 3, 32, 32), records[:, 0].long()
+
+
 def _cifar(file: Path, count: int, side: int = 64) -> TensorDataset:
-    records = torch.from_numpy(np.fromfile(file, np.uint8)).view(-1, 3073)[:count]
-    images = records[:, 1:].view(-1, 3, 32, 32) / 255 * 4 - 2
-    return TensorDataset(F.interpolate(images, side, mode="bilinear"), records[:, 0].long())
+    pixels, labels = (each[:count] for each in cifar_records(file))
+    return TensorDataset(F.interpolate(pixels / 255 * 4 - 2, side, mode="bilinear"), labels)
 
 
 def _camvid(folder: Path) -> TensorDataset:

@@ -1,7 +1,9 @@
-"""An original is trained as in `examples/`, once, and then kept."""
+"""An original is trained once, and then kept."""
 
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import load_model, save_model
 
@@ -10,12 +12,16 @@ from cafenet.files import replacing
 from experiments.benchmark.workload import Workload
 
 
-def train_original(workload: Workload, epochs: int, weights: Path) -> None:
+def fit_as_in_examples(workload: Workload, epochs: int) -> None:
+    hardware, fit = Hardware.choose("cpu", "fp32"), import_module("examples.plain_training").fit
+    with hardware.training(hardware.place(workload.original)):
+        fit(workload.original, workload.train, workload.loss, epochs)
+
+
+def train_original(workload: Workload, fit: Callable[[Any], None], weights: Path) -> None:
     model = workload.original
     if not weights.exists():
-        hardware, fit = Hardware.choose("cpu", "fp32"), import_module("examples.plain_training").fit
-        with hardware.training(hardware.place(model)):
-            fit(model, workload.train, workload.loss, epochs)
+        fit(workload)
         with replacing(weights) as partial:
             save_model(handed_back(model), str(partial))
     load_model(model, weights)

@@ -22,7 +22,14 @@ def prune_and_train(
     end = perf_counter() + seconds
     torch.manual_seed(seed)
     model = with_linear_layers(copy.deepcopy(workload.original))
-    training, full = Training(workload, settings), workload.flops(model)
+    return pruned_until(end, model, Training(workload, settings), budget, settings)
+
+
+def pruned_until(
+    end: float, model: nn.Module, training: Training, budget: int, settings: PeerSettings
+) -> nn.Module:
+    workload = training.workload
+    full = workload.flops(model)
     pruner = Pruner(model, workload.example(), settings)
     rounds, steps = SCHEDULES[settings.schedule]
     for turn in range(rounds):

@@ -26,6 +26,8 @@ class PeerSettings:
     """As `shrink` does, features and cache included."""
     kernel_lr: float = 0.0
     """As `shrink.kernel_lr`."""
+    first_share: float = 0.2
+    """Where the model comes untrained: the share of the time in which it is trained whole."""
 
     @property
     def is_plain(self) -> bool:
@@ -34,6 +36,7 @@ class PeerSettings:
 
 
 CHOICES: dict[str, list[dict[str, Any]]] = {
+    "first_share": [{"first_share": share} for share in (0.08, 0.2, 0.35)],
     "ranking": [
         {"ranking": "local", "normalizer": "mean", "max_pruning_ratio": 1.0},
         {"ranking": "isomorphic", "normalizer": "mean", "max_pruning_ratio": 1.0},

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from experiments.benchmark import images, text
+from experiments.benchmark import from_scratch, images, text
+from experiments.benchmark.originals import fit_as_in_examples
 from experiments.benchmark.workload import Workload
 
 
@@ -19,11 +22,12 @@ class Row:
     percent: float
     """The budget."""
     epochs: float
-    """Each method gets the time that Torch-Pruning takes to prune, and to train so many epochs."""
+    """Each method gets the time that Torch-Pruning takes to prune, and to train so many epochs.
+    With 0, it gets the time that a recipe takes."""
     lr: float
     """Where the search for Torch-Pruning's learning rate starts."""
-    original_epochs: int = 0
-    """With 0, the published weights are the original."""
+    fit: Callable[[Any], None] | None = None
+    """Trains the workload's original. Without it, that has the published weights."""
     untrained_batches: int | None = None
     """All that `shrink` may read with `epochs=0`."""
 
@@ -34,6 +38,16 @@ class Row:
 
 
 ROWS = {
+    "a": Row(
+        "VGG-11 at half width on CIFAR-10, from new weights",
+        "cifar10",
+        from_scratch.vgg_on_cifar10,
+        "accuracy",
+        percent=25.88,
+        epochs=0,
+        lr=0.08,
+        fit=from_scratch.fit_original,
+    ),
     "b": Row(
         "ResNet-18 on 5,000 CIFAR-10 images",
         "cifar10",
@@ -42,7 +56,7 @@ ROWS = {
         percent=25,
         epochs=5,
         lr=2e-3,
-        original_epochs=5,
+        fit=partial(fit_as_in_examples, epochs=5),
     ),
     "c": Row(
         "DistilBERT on SST-2",
@@ -62,7 +76,7 @@ ROWS = {
         percent=25,
         epochs=5,
         lr=4e-3,
-        original_epochs=12,
+        fit=partial(fit_as_in_examples, epochs=12),
     ),
     "e": Row(
         "distilgpt2 on WikiText-2, with a budget for its blocks",

@@ -1,21 +1,24 @@
 """Run one method with one seed."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import nn
-
 from cafenet.errors import InputError
 from experiments.benchmark.comparison import Comparison, Entry
+from experiments.benchmark.from_scratch import RECIPES, Untrained, recipe_entry, rival
 from experiments.benchmark.ours import VARIANTS, shrink
-from experiments.benchmark.peer import prune_and_train
 from experiments.benchmark.peer_settings import PeerSettings
 from experiments.benchmark.rows import Row
-from experiments.benchmark.tuning import tuned
+from experiments.benchmark.tuning import peer_job, tuned
 
 PEER, PLAIN_PEER = "torch-pruning", "torch-pruning-plain"
+
+
+def methods_of(comparison: Comparison) -> list[str]:
+    if isinstance(comparison.workload, Untrained):
+        return [*RECIPES, "uniform", PEER]
+    return [*VARIANTS, PEER, PLAIN_PEER]
 
 
 def run_method(
@@ -27,24 +30,27 @@ def run_method(
     overrides: dict[str, Any],
     again: bool = False,
 ) -> Entry:
-    """`overrides` are settings of `shrink`, and become part of the method's name."""
+    """`overrides` are settings of `shrink`, or of a recipe."""
+    if method not in (known := methods_of(comparison)):
+        raise InputError(f"This row has only the methods {', '.join(known)}.")
     workload, budget = comparison.workload, comparison.budget
-    make: Callable[[], nn.Module]
     if method in (PEER, PLAIN_PEER):
         if not (choice := tuned(comparison, row)):
             raise InputError("Torch-Pruning has no settings for this row yet. Run `tune` first.")
-        seconds, settings = comparison.seconds, choice["settings" if method == PEER else "plain"]
-        peer = PeerSettings(**settings)
-        make = partial(prune_and_train, workload, budget, seconds, seed, peer)
+        settings, overrides = choice["settings" if method == PEER else "plain"], {}
+        seconds, make = peer_job(comparison, seed, part, PeerSettings(**settings))
+    elif isinstance(workload, Untrained):
+        if method in RECIPES:
+            return recipe_entry(comparison, method, seed, part, overrides, again)
+        settings, overrides = {}, {}
+        seconds, make = rival(comparison, seed, part, None)
     else:
         variant = VARIANTS[method]
         seconds = variant.time_share * comparison.seconds if variant.time_share else 0
         epochs = math.ceil(comparison.epochs)
         length = {"shrink.time_limit": seconds} if seconds else {"shrink.epochs": epochs}
         settings = length | variant.settings | overrides
-        method = ", ".join([method, *(f"{key}={overrides[key]}" for key in sorted(overrides))])
         make = partial(
             shrink, workload, budget, seed, settings, row.untrained_batches, variant.descent
         )
-    asked = {"method": method, "seed": seed, "settings": settings, "allowed": seconds}
-    return comparison.entry(f"{part}/{method}-{seed}.json", asked, make, part, again)
+    return comparison.method_entry(method, overrides, seed, settings, seconds, make, part, again)

@@ -69,7 +69,8 @@ def as_markdown(name: str, row: Summary) -> str:
                 params,
                 f"{np.mean([before / after for before, after in each['latency_ms']]):.1f}",
                 f"{np.mean(each['seconds']):.0f}",
-                " or ".join(f"{seconds:.0f}" for seconds in each["allowed"] if seconds),
+                " to ".join(_distinct([f"{end(each['allowed']):.0f}" for end in (min, max)]))
+                * any(each["allowed"]),
             ]
         )
     machines = _distinct([machine for each in row["methods"] for machine in each["machine"]])

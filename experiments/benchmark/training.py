@@ -1,6 +1,5 @@
 """Training against the clock, with the kernels, precision and optimizer of `shrink`."""
 
-import math
 from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
@@ -8,14 +7,16 @@ from typing import Any
 from torch import nn
 
 from cafenet.engine.hardware import Hardware
-from cafenet.engine.optimizer import Optimizer
+from cafenet.engine.optimizer import Optimizer, rate_factor
 from cafenet.methods.shrinking.settings import training_settings
 from cafenet.recipes.schema import ShrinkSettings
 from experiments.benchmark.peer_settings import PeerSettings
 from experiments.benchmark.peer_teacher import PeerTeacher
 from experiments.benchmark.workload import Workload, inputs_of
 
-_LEAST_WARMUP_STEPS = 5
+_WARMUP_STEPS = 5
+# So many steps that the schedule is smooth in time.
+_FINE = 10_000
 _MOST_TIMED_SECONDS = 30
 
 
@@ -23,23 +24,27 @@ class Training:
     def __init__(self, workload: Workload, settings: PeerSettings) -> None:
         self.workload, self.hardware = workload, Hardware.choose("cpu")
         self.batches, self._kernel_lr = self._endless(), settings.kernel_lr
-        self._schedule = training_settings(ShrinkSettings(lr=settings.lr))
+        self.schedule = training_settings(ShrinkSettings(lr=settings.lr))
         self.teacher = PeerTeacher(workload, self.hardware) if settings.distill else None
 
     def train(self, model: nn.Module, span: tuple[float, float], until: float) -> None:
-        """With a new optimizer, up to the time `until`. The rate's cosine covers all of `span`."""
+        """With a new optimizer, up to the time `until`. The schedule covers all of `span`."""
         (start, end), steps = span, 0
         optimizer = self.optimizer(model)
         with self.hardware.training(model):
             while (now := perf_counter()) < until:
                 steps, progress = steps + 1, (now - start) / (end - start)
-                # A new Adam has no statistics, so it warms up after each cut too.
-                warmup = min(1, progress / self._schedule.warmup, steps / _LEAST_WARMUP_STEPS)
-                factor = warmup * (1 + math.cos(math.pi * progress)) / 2
-                self.step(model, optimizer, next(self.batches), factor)
+                self.step(model, optimizer, self.batch(progress), self.rate(progress, steps))
+
+    def rate(self, progress: float, steps: int) -> float:
+        """A share of the peak. A new Adam has no statistics, so it warms up after each cut too."""
+        return rate_factor(progress * _FINE, _FINE, self.schedule) * min(1, steps / _WARMUP_STEPS)
+
+    def batch(self, progress: float) -> Any:
+        return next(self.batches)
 
     def optimizer(self, model: nn.Module) -> Optimizer:
-        return Optimizer(self.hardware.place(model), self._schedule, kernel_lr=self._kernel_lr)
+        return Optimizer(self.hardware.place(model), self.schedule, kernel_lr=self._kernel_lr)
 
     def step(self, model: nn.Module, optimizer: Optimizer, batch: Any, factor: float = 0) -> None:
         model.zero_grad()

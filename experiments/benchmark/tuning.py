@@ -6,14 +6,18 @@ from dataclasses import asdict, replace
 from functools import cache, partial
 from typing import Any
 
+from torch import nn
+
 from cafenet.errors import InputError
 from cafenet.files import write_json
 from cafenet.hashing import digest
 from experiments.benchmark.comparison import Comparison
+from experiments.benchmark.from_scratch import Untrained, rival
 from experiments.benchmark.peer import prune_and_train
 from experiments.benchmark.peer_settings import CHOICES, OUR_TRAINING, PeerSettings
 from experiments.benchmark.rows import Row
 from experiments.benchmark.table import tuned_in
+from experiments.benchmark.workload import Workload
 
 # The best rate depends on all else.
 SWEEP = (*CHOICES, "lr", *OUR_TRAINING, "lr")
@@ -30,7 +34,7 @@ def tune(comparison: Comparison, row: Row, sweep: Sequence[str] = SWEEP) -> None
     for name in sweep:
         if name == "lr":
             best = _with_best_rate(best, score)
-        elif _matters(name, best, is_transformer=comparison.workload.loss is None):
+        elif _matters(name, best, comparison.workload):
             others = [replace(best, **each) for each in (CHOICES | OUR_TRAINING)[name]]
             best = max([best, *others], key=score)
         plain = best if best.is_plain else plain
@@ -51,11 +55,24 @@ def tuned(comparison: Comparison, row: Row) -> dict[str, Any] | None:
     return choices.get(f"{comparison.percent:g}-percent") or choices.get(f"{row.percent:g}-percent")
 
 
-def _matters(name: str, settings: PeerSettings, is_transformer: bool) -> bool:
+def peer_job(
+    comparison: Comparison, seed: int, part: str, settings: PeerSettings
+) -> tuple[float, Callable[[], nn.Module]]:
+    """With the seconds that it is allowed."""
+    if isinstance(comparison.workload, Untrained):
+        return rival(comparison, seed, part, settings)
+    workload, seconds = comparison.workload, comparison.seconds
+    return seconds, partial(prune_and_train, workload, comparison.budget, seconds, seed, settings)
+
+
+def _matters(name: str, settings: PeerSettings, workload: Workload) -> bool:
     if name == "gradient_batches":
         return settings.importance != "magnitude"
+    if isinstance(workload, Untrained):
+        return name not in ("hidden", *OUR_TRAINING)
     # Transformers have no kernels, and are so wide that rounding changes only their speed.
-    return name not in (("round_to", "kernel_lr") if is_transformer else ("hidden",))
+    unused = ("round_to", "kernel_lr") if workload.loss is None else ("hidden",)
+    return name not in ("first_share", *unused)
 
 
 def _with_best_rate(best: PeerSettings, score: Callable[[PeerSettings], float]) -> PeerSettings:
@@ -66,10 +83,7 @@ def _with_best_rate(best: PeerSettings, score: Callable[[PeerSettings], float]) 
 
 
 def _trial(comparison: Comparison, sign: int, settings: PeerSettings) -> float:
-    seconds = comparison.seconds
-    make = partial(
-        prune_and_train, comparison.workload, comparison.budget, seconds, _SEED, settings
-    )
+    seconds, make = peer_job(comparison, _SEED, "validation", settings)
     asked = {"settings": asdict(settings), "allowed": seconds}
     try:
         entry = comparison.entry(f"tuning/{digest(settings)}.json", asked, make, "validation")

@@ -1,0 +1,180 @@
+"""Row a, where nothing comes trained: the bundled recipes, and their rivals against the clock."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+import cafenet
+from cafenet.engine.optimizer import Optimizer
+from cafenet.methods.budgets import resolve_budget
+from cafenet.recipes.reading import Flat, read_recipe, validate
+from cafenet.tasks.images.batches import Batcher, downscaled
+from cafenet.tasks.images.sets import InMemory, Split
+from cafenet.tasks.objective import Objective
+from cafenet.zoo.resetting import reset_parameters
+from experiments.benchmark.comparison import Comparison, Entry
+from experiments.benchmark.images import accuracy, cifar_records
+from experiments.benchmark.peer import pruned_until
+from experiments.benchmark.peer_settings import PeerSettings
+from experiments.benchmark.training import Training
+from experiments.benchmark.workload import Workload
+from supernet.network import Supernet
+from supernet.tensors import copied
+
+RECIPES = {"ours": "cifar10-quick", "paper": "cifar10-paper"}
+
+_STATISTICS: Flat = {"images.mean": [0.49, 0.48, 0.45], "images.std": [0.25, 0.24, 0.26]}
+_RECIPE = validate(read_recipe(RECIPES["ours"]))
+_BATCHER = Batcher(*_STATISTICS.values(), torch.device("cpu"), torch.channels_last)
+_VALIDATION_IMAGES = 10_000
+# Of a step on small images, beside one at full size.
+_SMALL_STEP_TIME = 0.75**2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Untrained(Workload):
+    """Its original is only a reference. `train` is one batch, to count FLOPs on."""
+
+    pixels: torch.Tensor
+    labels: torch.Tensor
+
+    def shortened(self, batches: int) -> "Untrained":
+        return self._first(batches * _RECIPE.retrain.batch_size)
+
+    def scored_on(self, part: str) -> "Untrained":
+        """The validation images are the last training images."""
+        return self._first(50_000 - _VALIDATION_IMAGES) if part == "validation" else self
+
+    def _first(self, images: int) -> "Untrained":
+        return replace(self, pixels=self.pixels[:images], labels=self.labels[:images])
+
+
+def vgg_on_cifar10(data: Path) -> Untrained:
+    parts = [cifar_records(data / f"data_batch_{number}.bin") for number in range(1, 6)]
+    parts.append(cifar_records(data / "test_batch.bin"))
+    parts = [(pixels.permute(0, 2, 3, 1).contiguous(), labels) for pixels, labels in parts]
+    validation, test = (list(_BATCHER.plain(_split(*each), 100)) for each in parts[-2:])
+    pixels, labels = map(torch.cat, zip(*parts[:-1], strict=True))
+    torch.manual_seed(0)
+    return Untrained(
+        cafenet.create_model(_RECIPE.model, 10),
+        validation[:1],
+        validation,
+        {"test": test},
+        accuracy,
+        Objective().loss(_RECIPE.retrain.label_smoothing),
+        pixels=pixels,
+        labels=labels,
+    )
+
+
+def recipe_entry(
+    comparison: Comparison, method: str, seed: int, part: str, overrides: Flat, again: bool = False
+) -> Entry:
+    """A recipe has no time limit. What `ours` took is allowed to the rivals with the same seed."""
+    workload, settings = comparison.workload, {"budget": str(comparison.budget)} | overrides
+    assert isinstance(workload, Untrained)
+    make = partial(run_recipe, workload.scored_on(part), RECIPES[method], seed, settings)
+    settings = read_recipe(RECIPES[method]) | settings
+    return comparison.method_entry(method, overrides, seed, settings, 0, make, part, again)
+
+
+def rival(
+    comparison: Comparison, seed: int, part: str, settings: PeerSettings | None
+) -> tuple[float, Callable[[], nn.Module]]:
+    """The allowed seconds, and Torch-Pruning's job; without its `settings`, uniform scaling's."""
+    assert isinstance(comparison.workload, Untrained)
+    seconds = recipe_entry(comparison, "ours", seed, part, {})["seconds"]
+    job = (comparison.workload.scored_on(part), comparison.budget, seconds, seed)
+    return seconds, (
+        partial(train_and_prune, *job, settings) if settings else partial(train_uniform, *job)
+    )
+
+
+def run_recipe(workload: Untrained, recipe: str, seed: int, settings: Flat) -> nn.Module:
+    """As a user does, report included. It is given no test images of its own."""
+    pixels, labels = workload.pixels.numpy(), workload.labels.numpy()
+    with tempfile.TemporaryDirectory() as folder:
+        data, out = Path(folder, "images.npz"), Path(folder, "run")
+        np.savez(data, x_train=pixels, y_train=labels, x_test=pixels[:100], y_test=labels[:100])
+        settings = _STATISTICS | {"device": "cpu"} | settings
+        cafenet.run(
+            recipe, data=data, out=out, seed=seed, baseline=False, settings=settings, quiet=True
+        )
+        return cafenet.load(out)
+
+
+def fit_original(workload: Untrained) -> None:
+    """For as many epochs as the recipe's retraining."""
+    training, model = RecipeTraining(workload, _RECIPE.retrain.muon_lr, 0), workload.original
+    steps = _RECIPE.retrain.epochs * len(workload.labels) // _RECIPE.retrain.batch_size
+    optimizer = training.optimizer(model)
+    with training.hardware.training(model):
+        for step in range(steps):
+            progress = step / steps
+            training.step(model, optimizer, training.batch(progress), training.rate(progress, step))
+
+
+def train_uniform(workload: Untrained, budget: int, seconds: float, seed: int) -> nn.Module:
+    """For all of the time, since it has nothing to search."""
+    start = perf_counter()
+    net = Supernet(workload.original, workload.example(), align=_RECIPE.space.align)
+    constraints = resolve_budget(net, str(budget), 0, None, _RECIPE.model)
+    model = _with_new_weights(net.extract(net.space().uniform_baseline(constraints)), seed)
+    training = RecipeTraining(workload, _RECIPE.retrain.muon_lr, seed)
+    training.train(model, (perf_counter(), start + seconds), start + seconds)
+    return model.eval()
+
+
+def train_and_prune(
+    workload: Untrained, budget: int, seconds: float, seed: int, settings: PeerSettings
+) -> nn.Module:
+    start = perf_counter()
+    model = _with_new_weights(copied(workload.original), seed)
+    training = RecipeTraining(workload, settings.lr, seed)
+    trained = start + settings.first_share * seconds
+    training.train(model, (start, trained), trained)
+    return pruned_until(start + seconds, model, training, budget, settings)
+
+
+class RecipeTraining(Training):
+    """With the augmentation, optimizer and schedule of the recipe's retraining."""
+
+    def __init__(self, workload: Untrained, muon_lr: float, seed: int) -> None:
+        super().__init__(workload, PeerSettings())
+        self.schedule = _RECIPE.retrain.model_copy(update={"muon_lr": muon_lr})
+        self.batches = self._augmented(_split(workload.pixels, workload.labels), seed)
+
+    def optimizer(self, model: nn.Module) -> Optimizer:
+        return Optimizer(self.hardware.place(model), self.schedule)
+
+    def batch(self, progress: float) -> Any:
+        (images, labels), share = next(self.batches), self.schedule.small_images
+        # The recipe's share is of the steps.
+        small_time = share * _SMALL_STEP_TIME / (share * _SMALL_STEP_TIME + 1 - share)
+        return downscaled(images) if progress < small_time else images, labels
+
+    def _augmented(self, images: Split, seed: int) -> Iterator[Any]:
+        for epoch in count():
+            yield from _BATCHER.epoch(
+                images, self.schedule.batch_size, _RECIPE.augment, seed, epoch
+            )
+
+
+def _with_new_weights(model: nn.Module, seed: int) -> nn.Module:
+    torch.manual_seed(seed)
+    reset_parameters(model)
+    return model
+
+
+def _split(pixels: torch.Tensor, labels: torch.Tensor) -> Split:
+    return Split.whole(InMemory(pixels, labels), labels)
