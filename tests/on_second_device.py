@@ -27,15 +27,17 @@ def test_the_device_refuses_a_mix_up():
 def test_shrink_with_its_defaults_gives_what_the_cpu_gives(build):
     model, ((images, labels), *_) = trained(build), splits()[0]
     batches = [(images.contiguous(memory_format=torch.channels_last), labels)]
+    # A CPU with bf16 would round otherwise, and so keep other channels where two are nearly tied.
+    options = {"budget": "50%", "settings": {"precision": "fp32"}}
     ours, theirs = (
-        cafenet.shrink(copy.deepcopy(model).to(device), batches, batches, budget="50%", out=device)
+        cafenet.shrink(copy.deepcopy(model).to(device), batches, batches, out=device, **options)
         for device in (NAME, "cpu")
     )
     assert {each.device.type for each in ours.model.state_dict().values()} == {NAME}
     assert (ours.original.flops, ours.small.widths) == (theirs.original.flops, theirs.small.widths)
     expected = theirs.model(images)
-    torch.testing.assert_close(ours.model(images.to(NAME)).cpu(), expected, atol=0.05, rtol=0)
-    torch.testing.assert_close(cafenet.load(NAME, model=model)(images), expected, atol=0.05, rtol=0)
+    torch.testing.assert_close(ours.model(images.to(NAME)).cpu(), expected, atol=5e-3, rtol=0)
+    torch.testing.assert_close(cafenet.load(NAME, model=model)(images), expected, atol=5e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
