@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +30,8 @@ from supernet.tracing.stacks import Block
 from supernet.watching import Reading, sampled_rows, watching
 
 _ROWS_PER_CHANNEL = 16
+# About what the other channels leave of a wide layer's last ones, where rows are plenty.
+_LEAST_UNPREDICTED = 0.1
 # Of the mean squared gradient. An example with less has only rounding errors to scale up.
 _ROUNDING = 1e-12
 UNKNOWN = 1e100
@@ -48,9 +50,18 @@ class Probe:
     examples: int
 
 
+class Ranking(NamedTuple):
+    order: Ids
+    """A group's atoms. Those to keep come first."""
+    gains: Floats
+    """By how much each of them lowers the loss, once all before it are kept."""
+    unmeasured: Floats
+    """The part of each gain that counts only because too few rows show what the others predict."""
+
+
 @dataclass(frozen=True)
 class Importance:
-    rankings: Iterable[tuple[Ids, Floats]]
+    rankings: Iterable[Ranking]
     """Read when first needed. They take long, whatever the number of batches."""
     block_losses: Floats
     counted: list[Counted]
@@ -61,16 +72,10 @@ class Importance:
 
     @property
     def orders(self) -> list[Ids]:
-        """For each group, its atoms. Those to keep come first."""
-        return [order for order, _ in self._ranked]
-
-    @property
-    def gains(self) -> list[Floats]:
-        """By how much each of them lowers the loss, once all before it are kept."""
-        return [gains for _, gains in self._ranked]
+        return [each.order for each in self.ranked]
 
     @cached_property
-    def _ranked(self) -> list[tuple[Ids, Floats]]:
+    def ranked(self) -> list[Ranking]:
         return list(self.rankings)
 
 
@@ -214,25 +219,28 @@ def _members(axis: Ids, orders: Sequence[Ids]) -> dict[int, torch.Tensor]:
 
 def _rankings(
     layout: Layout, saliency: Floats, grams: dict[int, torch.Tensor], rows: Sequence[int]
-) -> Iterator[tuple[Ids, Floats]]:
+) -> Iterator[Ranking]:
     for index, atoms in enumerate(map(np.sort, layout.orders)):
-        order, gains = _ranked(saliency[atoms], grams.pop(index, None), rows[index])
-        yield atoms[order], gains
+        ranking = _ranked(saliency[atoms], grams.pop(index, None), rows[index])
+        yield ranking._replace(order=atoms[ranking.order])
 
 
-def _ranked(saliency: Floats, gram: torch.Tensor | None, rows: int) -> tuple[Ids, Floats]:
+def _ranked(saliency: Floats, gram: torch.Tensor | None, rows: int) -> Ranking:
     """Cholesky's pivots pick, one by one, the channel with the most that is still unexplained."""
     count = len(saliency)
     if gram is None:
-        return np.arange(count), np.full(count, UNKNOWN)
+        return Ranking(np.arange(count), np.full(count, UNKNOWN), np.zeros(count))
     matrix = gram.cpu().double().numpy()
     scales = np.sqrt(saliency / matrix.diagonal().clip(min=1e-30))
     matrix *= scales
     matrix *= scales[:, None]
     # With few rows for each channel, any channel would seem to follow from the others.
-    matrix *= 1 - min(1, 1e-5 + (count / rows) ** 2)
+    doubt = min(1, 1e-5 + (count / rows) ** 2)
+    matrix *= 1 - doubt
     np.fill_diagonal(matrix, saliency)
     factor, pivots, rank, _ = dpstrf(matrix.T, tol=0.0, lower=True, overwrite_a=True)
     gains = np.zeros(count)
     gains[:rank] = np.square(np.tril(factor[:, :rank])).sum(axis=0)
-    return pivots.astype(np.int64) - 1, gains
+    order = pivots.astype(np.int64) - 1
+    alone = saliency[order]
+    return Ranking(order, gains, (gains - _LEAST_UNPREDICTED * alone).clip(0, doubt * alone))

@@ -17,6 +17,8 @@ from supernet.space import SearchSpace
 from supernet.tensors import Inputs, tensors_in
 from supernet.tracing.resolutions import is_images
 
+UNMEASURED = "unmeasured"
+
 
 @dataclass(frozen=True)
 class Estimates:
@@ -25,14 +27,16 @@ class Estimates:
     """For each block and the resolution, the loss of each value that it has left."""
 
     def losses(self, space: SearchSpace, weights: Mapping[str, float]) -> Losses:
-        """For each legal value. `weights` are by dimension, and 1 where there is none."""
-        gains, losses = iter(self.importance.gains), []
+        """For each legal value. `weights` are by dimension or for `UNMEASURED`, and else 1."""
+        rankings, losses = iter(self.importance.ranked), []
         for group in space.groups:
             legal = group.legal_widths(space.min_ratio)
             if group.values:
                 own = self.coarse[group.name][[group.values.index(value) for value in legal]]
             else:
-                lost_beyond = np.r_[np.cumsum(next(gains)[::-1])[::-1], 0]
+                _, gains, unmeasured = next(rankings)
+                gains = gains - (1 - weights.get(UNMEASURED, 1)) * unmeasured
+                lost_beyond = np.r_[np.cumsum(gains[::-1])[::-1], 0]
                 own = lost_beyond[np.array(legal) // group.unit]
             losses.append(own * weights.get(group.dimension, 1))
         return losses

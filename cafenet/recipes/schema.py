@@ -204,6 +204,12 @@ class TrialSettings(TrainingSettings):
 
 
 class ShrinkSettings(ScheduleSettings):
+    decay: Literal["cosine", "linear"] = "cosine"
+    """How the rate falls to zero. The default is `linear` for AdamW on a model without batch
+    norm."""
+    clip_norm: float | None = Field(default=None, gt=0)
+    """The largest norm of a step's gradient. Unset: 1 for AdamW on a model without batch norm,
+    else no clipping."""
     epochs: int = Field(default=5, ge=0, le=MAX_EPOCHS)
     """Passes over `train`. With 0, it is read only to choose the channels and to refit. Under a
     `time_limit`, the default is as many as fit."""

@@ -1,4 +1,4 @@
-"""Training against the clock, with the kernels, precision and optimizer of `shrink`."""
+"""Training against the clock, with the kernels, precision, optimizer and schedule of `shrink`."""
 
 from collections.abc import Iterator
 from time import perf_counter
@@ -8,8 +8,9 @@ from torch import nn
 
 from cafenet.engine.hardware import Hardware
 from cafenet.engine.optimizer import Optimizer, rate_factor
-from cafenet.methods.shrinking.settings import training_settings
-from cafenet.recipes.schema import ShrinkSettings
+from cafenet.methods.shrinking.settings import suited_schedule, training_settings
+from cafenet.recipes.reading import validate_as
+from cafenet.recipes.schema import ShrinkRecipe
 from experiments.benchmark.peer_settings import PeerSettings
 from experiments.benchmark.peer_teacher import PeerTeacher
 from experiments.benchmark.workload import Workload, inputs_of
@@ -24,7 +25,8 @@ class Training:
     def __init__(self, workload: Workload, settings: PeerSettings) -> None:
         self.workload, self.hardware = workload, Hardware.choose("cpu")
         self.batches, self._kernel_lr = self._endless(), settings.kernel_lr
-        self.schedule = training_settings(ShrinkSettings(lr=settings.lr))
+        own = suited_schedule(workload.original) | {"shrink.lr": settings.lr}
+        self.schedule = training_settings(validate_as(ShrinkRecipe, own).shrink)
         self.teacher = PeerTeacher(workload, self.hardware) if settings.distill else None
 
     def train(self, model: nn.Module, span: tuple[float, float], until: float) -> None:

@@ -33,6 +33,7 @@ from cafenet.methods.shrinking.settings import (
     stages_to_budget,
     suited_defaults,
     suited_rates,
+    suited_schedule,
 )
 from cafenet.methods.shrinking.shrinker import Shrinker
 from cafenet.methods.shrinking.trial_cut import Timings
@@ -129,6 +130,8 @@ def open_shrinker(
         constraints = resolve_budget(net, budget, recipe.space.min_ratio, profile, name)
         constraints, config_shapes = _reachable(net, widened(example), constraints, recipe)
         settings = suited_rates(net, task, constraints, asked.shrink) | settings
+        if not optimizer:
+            settings = suited_schedule(model) | settings
         if recipe.shrink.max_drop is None:
             settings |= {"shrink.stages": stages_to_budget(net, constraints, recipe.shrink)}
         recipe = validate_as(ShrinkRecipe, settings)

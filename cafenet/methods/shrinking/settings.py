@@ -15,6 +15,7 @@ from cafenet.recipes.schema import MAX_EPOCHS, ScheduleSettings, ShrinkSettings,
 from cafenet.tasks.loaders.calls import labels_of
 from cafenet.tasks.loaders.task import LoaderTask
 from flops.constraints import Constraints
+from supernet.losses import UNMEASURED
 from supernet.network import Supernet
 
 USUAL_DISTILLATION = 0.5
@@ -47,7 +48,7 @@ def suited_rates(
     net: Supernet, task: LoaderTask, constraints: Constraints, asked: ShrinkSettings
 ) -> Flat:
     """High rates repair a deep cut. After a mild one, they erase more than they repair."""
-    if not any(isinstance(each, _BatchNorm) for each in net.modules()):
+    if not _has_batch_norm(net):
         gain = min(_MOST_GAIN_FROM_LABELS, math.sqrt(_labels_per_example(task)))
         return {"shrink.lr": _rate_by_fan_in(net.model, gain), "shrink.kernel_lr": 0.0}
     depth = (1 - kept_share(net, constraints)) / (1 - _KEPT_BY_A_DEEP_CUT)
@@ -56,6 +57,11 @@ def suited_rates(
         "shrink.lr": share * _RATE_WITH_BATCH_NORM,
         "shrink.kernel_lr": share * KERNEL_RATE if asked.lr is None else 0.0,
     }
+
+
+def suited_schedule(model: nn.Module) -> Flat:
+    """For our own optimizer. Without batch norm, a cut leaves gradients that dwarf later ones."""
+    return {} if _has_batch_norm(model) else {"shrink.decay": "linear", "shrink.clip_norm": 1.0}
 
 
 def kept_share(net: Supernet, constraints: Constraints) -> float:
@@ -73,7 +79,14 @@ def stages_to_budget(net: Supernet, constraints: Constraints, settings: ShrinkSe
 def loss_weights(settings: ShrinkSettings, kept: float) -> dict[str, float]:
     """Training restores what a mild cut takes from channels, but not what a block did."""
     trained = min(1, (kept / _KEPT_BY_A_MILD_CUT) ** 2) if settings.epochs else 0
-    return {"depth": max(_BLOCK_WEIGHT, trained)}
+    return {
+        "depth": max(_BLOCK_WEIGHT, trained),
+        UNMEASURED: 1 - trained,
+    }
+
+
+def _has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(each, _BatchNorm) for each in model.modules())
 
 
 def _labels_per_example(task: LoaderTask) -> int:

@@ -125,6 +125,23 @@ def test_a_milder_cut_has_lower_rates_but_given_ones_stay(budget, given, rates):
     assert (stored["lr"], stored["kernel_lr"]) == pytest.approx(rates)
 
 
+@pytest.mark.parametrize(
+    ("norm", "options", "expected"),
+    [
+        (nn.LayerNorm, {}, ("linear", 1)),
+        (nn.BatchNorm1d, {}, ("cosine", None)),
+        (nn.LayerNorm, {"optimizer": torch.optim.SGD}, ("cosine", None)),
+        (nn.LayerNorm, {"settings": {"shrink.clip_norm": None}}, ("linear", None)),
+    ],
+)
+def test_only_our_optimizer_without_batch_norm_is_clipped_unasked(norm, options, expected):
+    model, batches = nn.Sequential(norm(8), mlp(8, 64, 3)), blobs(32)
+    shrink(model, batches, out="run", **options)
+    shrink(model, batches, out="run", optimizer=options.get("optimizer"))
+    stored = read_json("run/run.json")["recipe"]["shrink"]
+    assert (stored["decay"], stored.get("clip_norm")) == expected
+
+
 def test_gradients_are_clipped(steps):
     for settings in ({}, {"shrink.clip_norm": 1e-3}):
         shrink(mlp(8, 32, 3), blobs(32), settings=settings)
