@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from cafenet.engine.dropout import without_dropout
 from cafenet.engine.gradients import GradientAverage
 from cafenet.engine.optimizer import CutState, Optimizer, rate_factor
 from cafenet.engine.pace import Pace
@@ -49,6 +51,7 @@ class Trainer:
         writer: RunWriter | None = None,
         new_optimizer: Callable[[nn.Module, TrainingSettings], Optimizer] = Optimizer,
         new_pace: Callable[[int], Pace] = Pace,
+        epochs_without_dropout: int = 0,
     ) -> None:
         self._name, self._task, self._settings, self._seed = name, task, settings, seed
         self._runtime, self._writer, self._new_optimizer = runtime, writer, new_optimizer
@@ -56,6 +59,7 @@ class Trainer:
         self._optimizer = new_optimizer(model, settings)
         self._per_epoch = -(-task.batches_per_epoch(runtime.ranks.size) // settings.accumulate)
         self.pace, self.steps_done = new_pace(self._per_epoch * settings.epochs), 0
+        self._steps_without_dropout = epochs_without_dropout * self._per_epoch
         self._restore()
 
     def train(self, step: Step, until: int | None = None) -> None:
@@ -102,14 +106,16 @@ class Trainer:
             self._runtime.hardware.trim_caches()
         total: Any = 0.0
         average = GradientAverage(self._model.parameters(), self._runtime.ranks)
-        for number, batch in enumerate(batches, start=1):
-            with self._runtime.hardware.autocast():
-                loss = step(batch, rng) / len(batches)
-            if number < len(batches):
-                loss.backward()
-            else:
-                average.last_backward(loss)
-            total = total + loss.detach()
+        is_early = self.steps_done < self._steps_without_dropout
+        with without_dropout(self._model) if is_early else nullcontext():
+            for number, batch in enumerate(batches, start=1):
+                with self._runtime.hardware.autocast():
+                    loss = step(batch, rng) / len(batches)
+                if number < len(batches):
+                    loss.backward()
+                else:
+                    average.last_backward(loss)
+                total = total + loss.detach()
         average.finish()
         self._optimizer.step(rate_factor(self.pace.position, self.pace.length, self._settings))
         self.pace.advance()

@@ -229,6 +229,9 @@ class ShrinkSettings(ScheduleSettings):
     `lr` is set; else 0."""
     weight_decay: float = Field(default=0.01, ge=0)
     """Of AdamW. Not applied to biases and norms."""
+    epochs_without_dropout: int | None = Field(default=None, ge=0, le=MAX_EPOCHS)
+    """The first epochs, in which the model's `nn.Dropout` layers are off. Unset: 1 where each
+    example has many class labels and there is no batch norm, as in a language model; else 0."""
     distill: float | None = Field(default=None, ge=0, le=1)
     """Share of the loss that follows the original's outputs. Unset: 0.5 for batches with labels,
     else 0."""

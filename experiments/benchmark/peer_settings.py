@@ -26,13 +26,15 @@ class PeerSettings:
     """As `shrink` does, features and cache included."""
     kernel_lr: float = 0.0
     """As `shrink.kernel_lr`."""
+    dropout: bool = True
+    """Without it, as in `shrink.epochs_without_dropout`."""
     first_share: float = 0.2
     """Where the model comes untrained: the share of the time in which it is trained whole."""
 
     @property
     def is_plain(self) -> bool:
-        """It takes nothing from CafeNet but the kernels."""
-        return not (self.distill or self.kernel_lr)
+        """It takes nothing from CafeNet but the kernels and the schedule."""
+        return self.dropout and not (self.distill or self.kernel_lr)
 
 
 CHOICES: dict[str, list[dict[str, Any]]] = {
@@ -56,5 +58,6 @@ CHOICES: dict[str, list[dict[str, Any]]] = {
 OUR_TRAINING: dict[str, list[dict[str, Any]]] = {
     "distill": [{"distill": False}, {"distill": True}],
     "kernel_lr": [{"kernel_lr": rate} for rate in (0.0, KERNEL_RATE / 3, KERNEL_RATE)],
+    "dropout": [{"dropout": True}, {"dropout": False}],
 }
 """What it is offered beyond that, so that only the cut differs."""

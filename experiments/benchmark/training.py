@@ -1,11 +1,13 @@
 """Training against the clock, with the kernels, precision, optimizer and schedule of `shrink`."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from time import perf_counter
 from typing import Any
 
 from torch import nn
 
+from cafenet.engine.dropout import without_dropout
 from cafenet.engine.hardware import Hardware
 from cafenet.engine.optimizer import Optimizer, rate_factor
 from cafenet.methods.shrinking.settings import suited_schedule, training_settings
@@ -24,7 +26,7 @@ _MOST_TIMED_SECONDS = 30
 class Training:
     def __init__(self, workload: Workload, settings: PeerSettings) -> None:
         self.workload, self.hardware = workload, Hardware.choose("cpu")
-        self.batches, self._kernel_lr = self._endless(), settings.kernel_lr
+        self.batches, self._settings = self._endless(), settings
         own = suited_schedule(workload.original) | {"shrink.lr": settings.lr}
         self.schedule = training_settings(validate_as(ShrinkRecipe, own).shrink)
         self.teacher = PeerTeacher(workload, self.hardware) if settings.distill else None
@@ -33,7 +35,8 @@ class Training:
         """With a new optimizer, up to the time `until`. The schedule covers all of `span`."""
         (start, end), steps = span, 0
         optimizer = self.optimizer(model)
-        with self.hardware.training(model):
+        dropout = nullcontext() if self._settings.dropout else without_dropout(model)
+        with self.hardware.training(model), dropout:
             while (now := perf_counter()) < until:
                 steps, progress = steps + 1, (now - start) / (end - start)
                 self.step(model, optimizer, self.batch(progress), self.rate(progress, steps))
@@ -46,7 +49,8 @@ class Training:
         return next(self.batches)
 
     def optimizer(self, model: nn.Module) -> Optimizer:
-        return Optimizer(self.hardware.place(model), self.schedule, kernel_lr=self._kernel_lr)
+        kernel_lr = self._settings.kernel_lr
+        return Optimizer(self.hardware.place(model), self.schedule, kernel_lr=kernel_lr)
 
     def step(self, model: nn.Module, optimizer: Optimizer, batch: Any, factor: float = 0) -> None:
         model.zero_grad()

@@ -132,8 +132,9 @@ class Descent:
         seed = derive_seed(self.recipe.seed, "shrink", *seed_parts)
         kernel_lr = self.recipe.shrink.kernel_lr or 0.0
         optimizer = partial(Optimizer, factory=self.optimizer, kernel_lr=kernel_lr)
+        early = self.recipe.shrink.epochs_without_dropout or 0
         return Trainer(
-            name, net, self.task, schedule, seed, self.runtime, writer, optimizer, new_pace
+            name, net, self.task, schedule, seed, self.runtime, writer, optimizer, new_pace, early
         )
 
     def finish(self, trainer: Trainer, net: Supernet) -> None:

@@ -32,6 +32,7 @@ from cafenet.methods.shrinking.settings import (
     checked_optimizer,
     stages_to_budget,
     suited_defaults,
+    suited_dropout,
     suited_rates,
     suited_schedule,
 )
@@ -130,6 +131,7 @@ def open_shrinker(
         constraints = resolve_budget(net, budget, recipe.space.min_ratio, profile, name)
         constraints, config_shapes = _reachable(net, widened(example), constraints, recipe)
         settings = suited_rates(net, task, constraints, asked.shrink) | settings
+        settings = suited_dropout(model, task) | settings
         if not optimizer:
             settings = suited_schedule(model) | settings
         if recipe.shrink.max_drop is None:

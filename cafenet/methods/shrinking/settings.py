@@ -60,8 +60,14 @@ def suited_rates(
 
 
 def suited_schedule(model: nn.Module) -> Flat:
-    """For our own optimizer. Without batch norm, a cut leaves gradients that dwarf later ones."""
+    """For our own optimizer. Without batch norm, nothing else bounds the gradients after a cut."""
     return {} if _has_batch_norm(model) else {"shrink.decay": "linear", "shrink.clip_norm": 1.0}
+
+
+def suited_dropout(model: nn.Module, task: LoaderTask) -> Flat:
+    """A language model learns nothing by heart in one pass, so there dropout only slows it."""
+    is_language = _labels_per_example(task) > 1 and not _has_batch_norm(model)
+    return {"shrink.epochs_without_dropout": int(is_language)}
 
 
 def kept_share(net: Supernet, constraints: Constraints) -> float:

@@ -142,6 +142,34 @@ def test_only_our_optimizer_without_batch_norm_is_clipped_unasked(norm, options,
     assert (stored["decay"], stored.get("clip_norm")) == expected
 
 
+@pytest.mark.parametrize(
+    ("labels", "settings", "rates"),
+    [
+        ((8, 5), {}, [0, 0, 0.5, 0.5]),
+        ((8, 5), {"shrink.epochs_without_dropout": 0}, [0.5] * 4),
+        ((8,), {}, [0.5] * 4),
+    ],
+)
+def test_with_a_label_for_each_token_dropout_begins_in_the_second_epoch(labels, settings, rates):
+    seen = []
+
+    class Noted(nn.Dropout):
+        def forward(self, inputs):
+            outputs = super().forward(inputs)
+            if self.training and outputs.requires_grad:
+                outputs.register_hook(lambda _, rate=self.p: seen.append(rate))
+            return outputs
+
+    def loss(outputs, labels):
+        return F.cross_entropy(outputs.movedim(-1, 1), labels)
+
+    model = nn.Sequential(nn.Linear(4, 64), Noted(), nn.ReLU(), nn.Linear(64, 3))
+    train = [(torch.randn(*labels, 4), torch.randint(3, labels)) for _ in range(2)]
+    small = shrink(model, train, loss=loss, epochs=2, settings=settings).model
+    assert seen[-4:] == rates
+    assert small[1].p == 0.5
+
+
 def test_gradients_are_clipped(steps):
     for settings in ({}, {"shrink.clip_norm": 1e-3}):
         shrink(mlp(8, 32, 3), blobs(32), settings=settings)
