@@ -114,7 +114,7 @@ class Descent:
 
         def weights(stage: Stage) -> dict[str, float]:
             kept = kept_share(self.net, self.constraints.within(stage.budget))
-            return loss_weights(settings, kept)
+            return loss_weights(self.net, settings, kept)
 
         passes = settings.refit_passes or 0
         return Cutter(self.task, choose, self.constraints, min_ratio, weights, passes, self.runtime)

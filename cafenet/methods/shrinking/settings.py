@@ -82,13 +82,12 @@ def stages_to_budget(net: Supernet, constraints: Constraints, settings: ShrinkSe
     return max(1, round(math.log(kept_share(net, constraints), _KEPT_BY_A_STAGE)))
 
 
-def loss_weights(settings: ShrinkSettings, kept: float) -> dict[str, float]:
+def loss_weights(model: nn.Module, settings: ShrinkSettings, kept: float) -> dict[str, float]:
     """Training restores what a mild cut takes from channels, but not what a block did."""
     trained = min(1, (kept / _KEPT_BY_A_MILD_CUT) ** 2) if settings.epochs else 0
-    return {
-        "depth": max(_BLOCK_WEIGHT, trained),
-        UNMEASURED: 1 - trained,
-    }
+    # Only transformers, whose MLPs are wider than their sample is long, are known to need this.
+    unmeasured = 1 if _has_batch_norm(model) else 1 - trained
+    return {"depth": max(_BLOCK_WEIGHT, trained), UNMEASURED: unmeasured}
 
 
 def _has_batch_norm(model: nn.Module) -> bool:

@@ -116,13 +116,13 @@ def test_a_layer_with_more_channels_than_examples_is_not_spared_for_that():
     model, inputs = mlp(8, 24, 512, 4), torch.randn(1024, 8)
     train = regression_of(model, inputs)
 
-    def narrow_width(examples, epochs):
-        settings = {"shrink.calibration_examples": examples, "shrink.stages": 1, "space.align": 1}
+    def narrow_width(epochs):
+        settings = {"shrink.calibration_examples": 128, "shrink.stages": 1, "space.align": 1}
         small = shrink(model, train, loss=F.mse_loss, epochs=epochs, settings=settings).model
         return small[0].out_features
 
     # Only training can make use of a redundancy that the examples do not show.
-    assert narrow_width(128, epochs=0) < narrow_width(128, epochs=1) - 3
+    assert narrow_width(epochs=0) < narrow_width(epochs=1) - 3
 
 
 def test_importance_is_that_for_the_users_loss_and_not_for_all_outputs():
