@@ -32,9 +32,9 @@ from supernet.tensors import copied
 
 RECIPES = {"ours": "cifar10-quick", "paper": "cifar10-paper"}
 
-_STATISTICS: Flat = {"images.mean": [0.49, 0.48, 0.45], "images.std": [0.25, 0.24, 0.26]}
+_MEAN, _STD = [0.49, 0.48, 0.45], [0.25, 0.24, 0.26]
 _RECIPE = validate(read_recipe(RECIPES["ours"]))
-_BATCHER = Batcher(*_STATISTICS.values(), torch.device("cpu"), torch.channels_last)
+_BATCHER = Batcher(_MEAN, _STD, torch.device("cpu"), torch.channels_last)
 _VALIDATION_IMAGES = 10_000
 # Of a step on small images, beside one at full size.
 _SMALL_STEP_TIME = 0.75**2
@@ -106,7 +106,7 @@ def run_recipe(workload: Untrained, recipe: str, seed: int, settings: Flat) -> n
     with tempfile.TemporaryDirectory() as folder:
         data, out = Path(folder, "images.npz"), Path(folder, "run")
         np.savez(data, x_train=pixels, y_train=labels, x_test=pixels[:100], y_test=labels[:100])
-        settings = _STATISTICS | {"device": "cpu"} | settings
+        settings = {"images.mean": _MEAN, "images.std": _STD, "device": "cpu"} | settings
         cafenet.run(
             recipe, data=data, out=out, seed=seed, baseline=False, settings=settings, quiet=True
         )

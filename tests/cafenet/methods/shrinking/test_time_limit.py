@@ -86,7 +86,7 @@ def test_the_schedule_runs_to_its_end_though_the_machine_slows_down(clock):
             clock.slowness = 3 if clock.now > 150 else 1
             return super().__iter__()
 
-    _, seconds = clock.timed(Slowing(TRAIN), time_limit=300)
+    _, seconds = clock.timed(Slowing(TRAIN), time_limit=300, settings={"shrink.decay": "cosine"})
     assert clock.slowness == 3
     assert 270 < seconds < 315
     assert max(clock.rates) > 0.95
