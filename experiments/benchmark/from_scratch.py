@@ -14,7 +14,6 @@ import torch
 from torch import nn
 
 import cafenet
-from cafenet.engine.optimizer import Optimizer
 from cafenet.methods.budgets import resolve_budget
 from cafenet.recipes.reading import Flat, read_recipe, validate
 from cafenet.tasks.images.batches import Batcher, downscaled
@@ -153,9 +152,6 @@ class RecipeTraining(Training):
         super().__init__(workload, PeerSettings())
         self.schedule = _RECIPE.retrain.model_copy(update={"muon_lr": muon_lr})
         self.batches = self._augmented(_split(workload.pixels, workload.labels), seed)
-
-    def optimizer(self, model: nn.Module) -> Optimizer:
-        return Optimizer(self.hardware.place(model), self.schedule)
 
     def batch(self, progress: float) -> Any:
         (images, labels), share = next(self.batches), self.schedule.small_images

@@ -69,8 +69,7 @@ def as_markdown(name: str, row: Summary) -> str:
                 params,
                 f"{np.mean([before / after for before, after in each['latency_ms']]):.1f}",
                 f"{np.mean(each['seconds']):.0f}",
-                " to ".join(_distinct([f"{end(each['allowed']):.0f}" for end in (min, max)]))
-                * any(each["allowed"]),
+                _time_range(each["allowed"]),
             ]
         )
     machines = _distinct([machine for each in row["methods"] for machine in each["machine"]])
@@ -116,6 +115,13 @@ def _scores(summary: Summary) -> list[str]:
         f"{each['mean']:.2f}" + ("" if each["std"] is None else f" ± {each['std']:.2f}")
         for each in summary["scores"].values()
     ]
+
+
+def _time_range(seconds: list[float]) -> str:
+    """Empty for a method without a limit."""
+    if not any(seconds):
+        return ""
+    return " to ".join(_distinct([f"{min(seconds):.0f}", f"{max(seconds):.0f}"]))
 
 
 def _costs(summary: Summary) -> list[str]:
