@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 from flops.cost import CostByResolution, Polynomial
+from supernet.block_outputs import BlockOutput
 from supernet.groups import Group
 from supernet.layout import Layout
 from supernet.recording import Ids
 from supernet.tensors import is_within
-from supernet.tracing.blocks import residual_blocks
+from supernet.tracing.blocks import block_outputs, residual_blocks
 from supernet.tracing.checking import checked_grouping
 from supernet.tracing.costs import Costs
 from supernet.tracing.grouping import DependencyGroup, Grouping, frozen_by_name
@@ -40,6 +41,7 @@ class Variables:
     cached_outputs: list[int]
     takes_tensors: list[bool]
     deciding_weights: set[str]
+    block_outputs: list[BlockOutput]
 
 
 def find_variables(
@@ -99,6 +101,7 @@ def find_variables(
         [index for index, value in enumerate(in_eval.outputs) if value in cached],
         [torch.is_tensor(each) for each in traced.inputs.args],
         deciding_weights(traced),
+        block_outputs(traced, grouping),
     )
 
 

@@ -231,17 +231,22 @@ class ShrinkSettings(ScheduleSettings):
     """Of AdamW. Not applied to biases and norms."""
     epochs_without_dropout: int | None = Field(default=None, ge=0, le=MAX_EPOCHS)
     """The first epochs, in which the model's `nn.Dropout` layers are off. Unset: 1 where each
-    example has many class labels and there is no batch norm, as in a language model; else 0."""
+    example has many class labels and there is no batch norm, as in a language model; all where
+    `block_weight` is not 0; else 0."""
     distill: float | None = Field(default=None, ge=0, le=1)
     """Share of the loss that follows the original's outputs. Unset: 0.5 for batches with labels,
     else 0."""
     distill_on: Literal["all", "behind"] | None = None
     """The batches that are distilled: all, or those on which the student's loss is over 3 times
-    the original's mean. Unset: all if `distill` is set."""
+    the original's mean. Unset: all if `distill` is set, or `block_weight` is not 0."""
     temperature: float = Field(default=2.0, gt=0)
     """Of that distillation."""
     feature_weight: float = Field(default=20.0, ge=0)
-    """Of the error in the last layer's inputs, beside that in the outputs. Only for classes."""
+    """Of the error in the last layer's inputs, beside that in the outputs. Only for classes.
+    The default is 0 where `block_weight` is not."""
+    block_weight: float | None = Field(default=None, ge=0)
+    """Of the error in the residual blocks' outputs, which is added to the loss of a distilled
+    batch. Unset: 100 for a classifier without batch norm that has learnt `train`, else 0."""
     allocation: Literal["importance", "uniform"] = "importance"
     """With `uniform`, the result is the network of `baseline`: all widths keep one ratio, and
     importance only chooses their channels."""

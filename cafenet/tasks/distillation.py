@@ -1,5 +1,6 @@
 """How a student's outputs are compared with its teacher's. The labels tell what they mean."""
 
+from collections.abc import Mapping
 from functools import partial
 
 import torch
@@ -24,7 +25,7 @@ def distillation_loss(
     if not isinstance(labels, torch.Tensor):
         return F.mse_loss(outputs, targets)
     if dim is not None and not labels.is_floating_point():
-        counted = _is_class(labels, outputs.shape[dim]).unsqueeze(dim)
+        counted = is_class(labels, outputs.shape[dim]).unsqueeze(dim)
         divergence = partial(_divergence, dim=dim, temperature=temperature)
         if (pieces := outputs.numel() // _MOST_LOGITS + 1) > 1:
             divergence = partial(checkpoint, divergence, use_reentrant=False)
@@ -48,13 +49,29 @@ def feature_loss(
     """The mean squared error over the targets' variance. Channels are last."""
     features, targets = widened((features, targets))
     is_aligned = labels.shape == targets.shape[:-1]
-    counted = _is_class(labels, classes) if is_aligned else torch.ones_like(targets[..., 0])
+    counted = is_class(labels, classes) if is_aligned else torch.ones_like(targets[..., 0])
     shares = (counted / counted.sum().clamp(min=1) / targets.shape[-1])[..., None]
     variance = ((targets - (targets * shares).sum()).square() * shares).sum()
     return ((features - targets).square() * shares).sum() / variance.clamp(min=1e-12)
 
 
-def _is_class(labels: torch.Tensor, classes: int) -> torch.Tensor:
+def block_loss(
+    outputs: Mapping[str, torch.Tensor],
+    targets: Mapping[str, torch.Tensor],
+    kept: Mapping[str, torch.Tensor],
+) -> torch.Tensor | float:
+    """The mean over the blocks of the squared error over the targets' variance. Channels are last,
+    and the `outputs` have only those that are `kept`."""
+    errors = []
+    # LayerDrop skips a block, and at another resolution maps have other sizes.
+    for block in (each for each in outputs if each in targets):
+        own, wanted = widened((outputs[block], targets[block][..., kept[block]]))
+        if own.shape == wanted.shape:
+            errors.append(F.mse_loss(own, wanted) / wanted.var(correction=0).clamp(min=1e-12))
+    return torch.stack(errors).mean() if errors else 0.0
+
+
+def is_class(labels: torch.Tensor, classes: int) -> torch.Tensor:
     """Padding and void pixels have a label that is none."""
     return (labels >= 0) & (labels.long() < classes)
 

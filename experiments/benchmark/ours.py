@@ -41,6 +41,7 @@ VARIANTS = {
     "no-depth": Variant({"space.dimensions": ["width", "heads"]}),
     "resolution": Variant({"space.dimensions": ["width", "heads", "depth", "resolution"]}),
     "no-distillation": Variant({"shrink.distill": 0.0}),
+    "no-blocks": Variant({"shrink.block_weight": 0.0}),
     "no-features": Variant({"shrink.feature_weight": 0.0}),
     "no-muon": Variant({"shrink.kernel_lr": 0.0}),
     "evolution": Variant(descent=EvolvingDescent),

@@ -126,8 +126,8 @@ class ZoneDescent(Descent):
             losses = []
             for pattern in net.width.distinct_patterns(widths):
                 layout = net.width.layout.narrowed(net.width.atoms(widths, pattern))
-                with net.subnet(widths, pattern) as model:
-                    losses.append(self.step_of(model, layout)(batch, rng))
+                with net.subnet(widths, pattern):
+                    losses.append(self.step_of(net, layout)(batch, rng))
             return min(losses, key=torch.Tensor.item)
 
         return min_min

@@ -41,6 +41,7 @@ def pruned_until(
             pruner.prune_to(round(full * (budget / full) ** (step / (rounds * steps))))
         if training.teacher:
             training.teacher.kept = pruner.kept_features
+            training.teacher.kept_hidden = pruner.kept_hidden
         if turn == 0:
             start = perf_counter()
         share = 1 if turn + 1 == rounds else _PRUNING_SHARE * (turn + 1) / (rounds - 1)

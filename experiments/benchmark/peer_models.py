@@ -5,8 +5,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.models.distilbert.modeling_distilbert import DistilBertSelfAttention
-from transformers.models.gpt2.modeling_gpt2 import GPT2Attention
+from transformers.models.distilbert.modeling_distilbert import (
+    DistilBertSelfAttention,
+    TransformerBlock,
+)
+from transformers.models.gpt2.modeling_gpt2 import GPT2Attention, GPT2Block
 from transformers.pytorch_utils import Conv1D
 
 
@@ -43,6 +46,11 @@ def head_sizes(model: nn.Module) -> dict[nn.Module, int]:
         elif isinstance(module, GPT2Attention):
             sizes[module.c_proj] = module.head_dim
     return sizes
+
+
+def transformer_blocks(model: nn.Module) -> list[str]:
+    kinds = (TransformerBlock, GPT2Block)
+    return [name for name, module in model.named_modules() if isinstance(module, kinds)]
 
 
 def last_layer(model: nn.Module) -> tuple[str, nn.Linear | nn.Conv2d]:

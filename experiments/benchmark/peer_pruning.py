@@ -58,6 +58,9 @@ class Pruner:
         self._head = last_layer(model)[1]
         self.kept_features = torch.arange(self._head.weight.shape[1])
         """Of the channels that the last layer read at first."""
+        self._words = next((x for x in model.modules() if isinstance(x, nn.Embedding)), None)
+        self.kept_hidden = torch.arange(self._words.embedding_dim if self._words else 0)
+        """Of a transformer's hidden channels."""
 
     def prune_to(self, budget: int) -> None:
         # Traced anew, since the graph remembers the sizes of splits and concatenations.
@@ -82,8 +85,9 @@ class Pruner:
             root, channels = ranked[index].group[0].dep, ranked[index].units[:count].flatten()
             for dep, gone in graph.get_pruning_group(root.layer, root.handler, channels.tolist()):
                 if dep.layer is self._head and graph.is_in_channel_pruning_fn(dep.handler):
-                    stays = ~torch.isin(torch.arange(len(self.kept_features)), torch.tensor(gone))
-                    self.kept_features = self.kept_features[stays]
+                    self.kept_features = _without(self.kept_features, gone)
+                elif dep.layer is self._words:
+                    self.kept_hidden = _without(self.kept_hidden, gone)
             ranked[index].group.prune(channels.tolist())
         update_attributes(self._model)
 
@@ -167,6 +171,10 @@ class Pruner:
             return round(sum(layers) + other_flops * heads_left)
 
         return flops
+
+
+def _without(channels: torch.Tensor, positions: list[int]) -> torch.Tensor:
+    return channels[~torch.isin(torch.arange(len(channels)), torch.tensor(positions))]
 
 
 def _logits(outputs: Any) -> torch.Tensor:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cafenet.methods.shrinking.settings import KERNEL_RATE
+from cafenet.methods.shrinking.teaching import BLOCK_WEIGHT
 
 SCHEDULES = {"iterative": (1, 10), "one shot": (1, 1), "gradual": (5, 2)}
 """Rounds with training between them, and the pruning steps of each round."""
@@ -24,6 +25,8 @@ class PeerSettings:
     round_to: int = 8
     distill: bool = False
     """As `shrink` does, features and cache included."""
+    block_weight: float = 0.0
+    """As `shrink.block_weight`. With it, all batches are distilled."""
     kernel_lr: float = 0.0
     """As `shrink.kernel_lr`."""
     dropout: bool = True
@@ -57,6 +60,7 @@ CHOICES: dict[str, list[dict[str, Any]]] = {
 
 OUR_TRAINING: dict[str, list[dict[str, Any]]] = {
     "distill": [{"distill": False}, {"distill": True}],
+    "block_weight": [{"block_weight": BLOCK_WEIGHT, "distill": True, "dropout": False}],
     "kernel_lr": [{"kernel_lr": rate} for rate in (0.0, KERNEL_RATE / 3, KERNEL_RATE)],
     "dropout": [{"dropout": True}, {"dropout": False}],
 }

@@ -5,17 +5,20 @@ from itertools import islice
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from cafenet.engine.hardware import Hardware
-from cafenet.methods.shrinking.settings import USUAL_DISTILLATION
 from cafenet.methods.shrinking.teacher import distilled, is_behind
+from cafenet.methods.shrinking.teaching import USUAL_DISTILLATION
 from cafenet.recipes.schema import ShrinkSettings
+from cafenet.tasks.distillation import block_loss
 from cafenet.tasks.loaders.example_cache import ExampleCache
 from cafenet.tasks.objective import class_dims
-from experiments.benchmark.peer_models import last_layer
+from experiments.benchmark.peer_models import last_layer, transformer_blocks
 from experiments.benchmark.workload import Workload, inputs_of, labels_of
+from supernet.block_outputs import BlockOutput, noted_outputs
 from supernet.tensors import Inputs
 
 _OURS = ShrinkSettings(distill=USUAL_DISTILLATION)
@@ -23,27 +26,36 @@ _BATCHES_FOR_ITS_LOSS = 4
 
 
 class PeerTeacher:
-    def __init__(self, workload: Workload, hardware: Hardware) -> None:
+    def __init__(self, workload: Workload, hardware: Hardware, block_weight: float) -> None:
         self._workload, self._cache = workload, ExampleCache()
         self._model = hardware.place(copy.deepcopy(workload.original))
         self._head, layer = last_layer(self._model)
         self.kept = torch.arange(layer.weight.shape[1])
         """The features that the student still has."""
+        self.kept_hidden, self._block_weight = torch.arange(0), block_weight
+        names = transformer_blocks(self._model) if block_weight else []
+        self._blocks = [BlockOutput(name, -1, np.zeros(0, int)) for name in names]
         with torch.no_grad():
             batches = islice(workload.train, _BATCHES_FOR_ITS_LOSS)
             self._usual_loss = fmean(workload.forward(self._model, each)[0] for each in batches)
 
     def loss(self, student: nn.Module, batch: Any) -> torch.Tensor:
-        loss, *own = self._forward(student, batch)
-        if not is_behind(loss, self._usual_loss):
+        with noted_outputs(student, self._blocks) as own_states:
+            loss, *own = self._forward(student, batch)
+        if not (self._blocks or is_behind(loss, self._usual_loss)):
             return loss
+        labels = labels_of(batch)
+        dim = class_dims(own[0], labels)[-1]
+        if self._blocks:
+            with torch.no_grad(), noted_outputs(self._model, self._blocks) as states:
+                logits = self._forward(self._model, batch)[1]
+            error = block_loss(own_states, states, dict.fromkeys(states, self.kept_hidden))
+            return distilled(loss, own, [logits], labels, dim, _OURS) + self._block_weight * error
         with torch.no_grad():
             logits, features = self._cache.results(
                 Inputs.of([inputs_of(batch)]), lambda: self._forward(self._model, batch)[1:]
             )
-        labels = labels_of(batch)
-        wanted, dim = (logits, features[..., self.kept]), class_dims(logits, labels)[-1]
-        return distilled(loss, own, wanted, labels, dim, _OURS)
+        return distilled(loss, own, (logits, features[..., self.kept]), labels, dim, _OURS)
 
     def _forward(self, model: nn.Module, batch: Any) -> list[torch.Tensor]:
         """The loss, the logits and the features."""

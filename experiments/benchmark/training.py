@@ -29,7 +29,9 @@ class Training:
         self.batches, self._settings = self._endless(), settings
         own = suited_schedule(workload.original) | {"shrink.lr": settings.lr}
         self.schedule = training_settings(validate_as(ShrinkRecipe, own).shrink)
-        self.teacher = PeerTeacher(workload, self.hardware) if settings.distill else None
+        self.teacher: PeerTeacher | None = None
+        if settings.distill:
+            self.teacher = PeerTeacher(workload, self.hardware, settings.block_weight)
 
     def train(self, model: nn.Module, span: tuple[float, float], until: float) -> None:
         """With a new optimizer, up to the time `until`. The schedule covers all of `span`."""

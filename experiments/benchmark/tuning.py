@@ -71,7 +71,8 @@ def _matters(name: str, settings: PeerSettings, workload: Workload) -> bool:
     if isinstance(workload, Untrained):
         return name not in ("hidden", *OUR_TRAINING)
     # Transformers have no kernels, and are so wide that rounding changes only their speed.
-    unused = ("round_to", "kernel_lr") if workload.loss is None else ("hidden", "dropout")
+    of_text, of_images = ("hidden", "block_weight", "dropout"), ("round_to", "kernel_lr")
+    unused = of_images if workload.loss is None else of_text
     return name not in ("first_share", *unused)
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from supernet.recording import Call, Trace, Value, Visit
+from supernet.block_outputs import BlockOutput
+from supernet.recording import Call, Ids, Trace, Value, Visit
 from supernet.tensors import is_within
 from supernet.tracing.grouping import Grouping
 from supernet.tracing.heads import cached_outputs
@@ -72,6 +73,21 @@ def residual_blocks(
         else:
             blocks[name] = bypass
     return _without_nesting(traced.model, blocks), staying
+
+
+def block_outputs(traced: TracedModel, grouping: Grouping) -> list[BlockOutput]:
+    """Of the residual blocks that run once, whether or not they can be bypassed."""
+    flow = _Flow(traced, traced.traces[False])
+    bypasses = {
+        name: bypass
+        for name, (visit, *again) in flow.visits.items()
+        if not again and (bypass := flow.bypass(visit, grouping))
+    }
+    outputs = []
+    for name, bypass in _without_nesting(traced.model, bypasses).items():
+        output = _results(flow.visits[name][0])[0]
+        outputs.append(BlockOutput(name, bypass.dim, _atoms(output, bypass.dim, grouping)))
+    return outputs
 
 
 def lasting_outputs(traced: TracedModel, trace: Trace) -> list[Value]:
@@ -192,8 +208,12 @@ def _results(visit: Visit) -> list[Any]:
 
 
 def _same_channels(first: Value, second: Value, grouping: Grouping) -> bool:
-    def atoms(value: Value, dim: int) -> np.ndarray:
-        ids = value.channels.get(dim)
-        return np.zeros(value.shape[dim], int) if ids is None else grouping.atoms(ids)
+    return all(
+        np.array_equal(_atoms(first, dim, grouping), _atoms(second, dim, grouping))
+        for dim in range(first.ndim)
+    )
 
-    return all(np.array_equal(atoms(first, dim), atoms(second, dim)) for dim in range(first.ndim))
+
+def _atoms(value: Value, dim: int, grouping: Grouping) -> Ids:
+    ids = value.channels.get(dim)
+    return np.zeros(value.shape[dim], int) if ids is None else grouping.atoms(ids)

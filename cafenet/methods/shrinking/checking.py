@@ -10,13 +10,13 @@ from torch import nn
 
 from cafenet.engine.hardware import Hardware
 from cafenet.engine.ranks import Ranks
-from cafenet.engine.steps import DistillingStep, PlainStep
+from cafenet.engine.steps import PlainStep
 from cafenet.errors import InputError, as_input_error
 from cafenet.methods.shrinking.arguments import Arguments, stand_in
+from cafenet.methods.shrinking.teacher import Teacher
 from cafenet.recipes.schema import ShrinkRecipe
 from cafenet.seeding import seeded
-from cafenet.tasks.loaders.calls import Caller, labels_of
-from cafenet.tasks.loaders.head import arrays_in
+from cafenet.tasks.loaders.calls import Caller
 from cafenet.tasks.loaders.loader import Loader, bytes_in
 from cafenet.tasks.loaders.metrics import Evaluator
 from cafenet.tasks.loaders.task import LoaderTask
@@ -24,6 +24,7 @@ from cafenet.tasks.loaders.trying import checked_on, fitted_caller, warn_of_idle
 from cafenet.tasks.objective import guarded, widened
 from cafenet.tasks.signatures import Signatures, projected
 from cafenet.tasks.values import check_values
+from supernet.network import Supernet
 
 _BATCHES_TRIED_IN_A_HURRY = 8
 
@@ -75,17 +76,9 @@ def tried_task(
     return task
 
 
-@torch.no_grad()
-def can_distil(task: LoaderTask) -> bool:
-    """Without labels, nothing tells what the outputs mean or which of them are padding."""
-    batch = task.sample[0]
-    has_meaning = torch.is_tensor(labels_of(batch)) and len(task.caller.head.class_dims) < 2
-    return has_meaning and bool(arrays_in(task.forward(task.model, batch).outputs))
-
-
-def tried_hardware(recipe: ShrinkRecipe, model: nn.Module, task: LoaderTask) -> Hardware:
+def tried_hardware(recipe: ShrinkRecipe, net: Supernet, task: LoaderTask) -> Hardware:
     """Also tries a step in train mode, where the smallest batch may be too small for batch norm."""
-    settings = recipe.shrink
+    settings, model = recipe.shrink, net.model
     batch = min(
         [*task.sample, *widened(task.train.odd_batches())],
         key=lambda each: (task.caller.inputs(model, each).batch_size(), bytes_in(each)),
@@ -97,8 +90,8 @@ def tried_hardware(recipe: ShrinkRecipe, model: nn.Module, task: LoaderTask) -> 
         model, example, lambda placed: task.forward(placed, task.sample[0]).loss
     )
     if settings.epochs:
-        student, teacher = stand_in(model, hardware.device), task.caller.at_rest(task.model)
-        rng = np.random.default_rng(0)
+        student, rng = stand_in(model, hardware.device), np.random.default_rng(0)
+        task.caller.at_rest(model)
         with hardware.training(student), hardware.quick_products(), seeded(0):
             problem = (
                 "The model or its loss fails in train mode on a batch of `train`. If the last "
@@ -110,8 +103,9 @@ def tried_hardware(recipe: ShrinkRecipe, model: nn.Module, task: LoaderTask) -> 
             with as_input_error(
                 "The outputs cannot be distilled, so set shrink.distill=0", Exception
             ):
-                if settings.distill:
-                    DistillingStep(student, task, teacher, 1.0, settings.temperature)(batch, rng)
+                if settings.distill or settings.block_weight:
+                    teacher = Teacher(net, task, settings.model_copy(update={"distill_on": "all"}))
+                    teacher.step(student, net.width.layout, [])(batch, rng)
     return hardware
 
 

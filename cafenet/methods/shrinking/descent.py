@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from torch import nn
-
 from cafenet.engine.optimizer import Optimizer, OptimizerFactory
 from cafenet.engine.pace import Pace, TimedPace
 from cafenet.engine.runtime import Runtime
@@ -143,12 +141,13 @@ class Descent:
         self.runtime.ranks.share(net)
 
     def step(self, net: Supernet) -> Step:
-        return self.step_of(net.model, net.width.layout)
+        return self.step_of(net, net.width.layout)
 
-    def step_of(self, student: nn.Module, layout: Layout) -> Step:
-        if self.recipe.shrink.distill:
-            return self._teacher.step(student, layout)
-        return PlainStep(student, self.task)
+    def step_of(self, student: Supernet, layout: Layout) -> Step:
+        if not (self.recipe.shrink.distill or self.recipe.shrink.block_weight):
+            return PlainStep(student.model, self.task)
+        dropped = [block.name for block in student.depth.dropped(student.widest)]
+        return self._teacher.step(student.model, layout, dropped)
 
     @cached_property
     def _teacher(self) -> Teacher:

@@ -24,11 +24,10 @@ from cafenet.methods.budgets import (
     supernet_as_begun,
 )
 from cafenet.methods.shrinking.arguments import Arguments, stand_in
-from cafenet.methods.shrinking.checking import can_distil, signatures, tried_hardware, tried_task
+from cafenet.methods.shrinking.checking import signatures, tried_hardware, tried_task
 from cafenet.methods.shrinking.descent import Descent
 from cafenet.methods.shrinking.planning import Planner
 from cafenet.methods.shrinking.settings import (
-    USUAL_DISTILLATION,
     checked_optimizer,
     stages_to_budget,
     suited_defaults,
@@ -37,6 +36,7 @@ from cafenet.methods.shrinking.settings import (
     suited_schedule,
 )
 from cafenet.methods.shrinking.shrinker import Shrinker
+from cafenet.methods.shrinking.teaching import suited_teaching
 from cafenet.methods.shrinking.trial_cut import Timings
 from cafenet.recipes.reading import Flat, stored_settings, validate_as
 from cafenet.recipes.schema import ShrinkRecipe
@@ -92,12 +92,6 @@ def open_shrinker(
             progress.say(loader.summary())
         with runtime.hardware.quick_products():
             task = tried_task(arguments, train, val, recipe, ranks)
-        if recipe.shrink.distill is None:
-            usual = {
-                "shrink.distill": USUAL_DISTILLATION * can_distil(task),
-                "shrink.distill_on": "behind",
-            }
-            recipe = validate_as(ShrinkRecipe, settings := usual | settings)
         optimizer = arguments.optimizer and checked_optimizer(
             arguments.optimizer, stand_in(model, device)
         )
@@ -117,7 +111,11 @@ def open_shrinker(
         task = replace(task, model=net.model)
         require_groups(net, name)
         ranks.share(net)
-        runtime = replace(runtime, hardware=tried_hardware(recipe, net.model, task))
+        with runtime.hardware.quick_products():
+            taught = suited_teaching(net, task, recipe.shrink, bool(optimizer))
+        # Each rank has another sample to judge by.
+        recipe = validate_as(ShrinkRecipe, settings := ranks.from_leader(lambda: taught) | settings)
+        runtime = replace(runtime, hardware=tried_hardware(recipe, net, task))
         with timings.of("preparing"):
             one_pass = prepare(model, example, recipe.latency)
         with timings.of("pass"), torch.no_grad():

@@ -18,11 +18,10 @@ from flops.constraints import Constraints
 from supernet.losses import UNMEASURED
 from supernet.network import Supernet
 
-USUAL_DISTILLATION = 0.5
 KERNEL_RATE = 0.03
 
 # The importance of channels allows for the refit, and that of a block does not.
-_BLOCK_WEIGHT = 0.3
+_DROPPED_BLOCK_WEIGHT = 0.3
 _KEPT_BY_A_MILD_CUT = 0.5
 _KEPT_BY_A_DEEP_CUT = 0.25
 _LEAST_RATE_SHARE = 0.1
@@ -48,7 +47,7 @@ def suited_rates(
     net: Supernet, task: LoaderTask, constraints: Constraints, asked: ShrinkSettings
 ) -> Flat:
     """High rates repair a deep cut. After a mild one, they erase more than they repair."""
-    if not _has_batch_norm(net):
+    if not has_batch_norm(net):
         gain = min(_MOST_GAIN_FROM_LABELS, math.sqrt(_labels_per_example(task)))
         return {"shrink.lr": _rate_by_fan_in(net.model, gain), "shrink.kernel_lr": 0.0}
     depth = (1 - kept_share(net, constraints)) / (1 - _KEPT_BY_A_DEEP_CUT)
@@ -61,12 +60,12 @@ def suited_rates(
 
 def suited_schedule(model: nn.Module) -> Flat:
     """For our own optimizer. Without batch norm, nothing else bounds the gradients after a cut."""
-    return {} if _has_batch_norm(model) else {"shrink.decay": "linear", "shrink.clip_norm": 1.0}
+    return {} if has_batch_norm(model) else {"shrink.decay": "linear", "shrink.clip_norm": 1.0}
 
 
 def suited_dropout(model: nn.Module, task: LoaderTask) -> Flat:
     """A language model learns nothing by heart in one pass, so there dropout only slows it."""
-    is_language = _labels_per_example(task) > 1 and not _has_batch_norm(model)
+    is_language = _labels_per_example(task) > 1 and not has_batch_norm(model)
     return {"shrink.epochs_without_dropout": int(is_language)}
 
 
@@ -86,11 +85,11 @@ def loss_weights(model: nn.Module, settings: ShrinkSettings, kept: float) -> dic
     """Training restores what a mild cut takes from channels, but not what a block did."""
     trained = min(1, (kept / _KEPT_BY_A_MILD_CUT) ** 2) if settings.epochs else 0
     # Only transformers, whose MLPs are wider than their sample is long, are known to need this.
-    unmeasured = 1 if _has_batch_norm(model) else 1 - trained
-    return {"depth": max(_BLOCK_WEIGHT, trained), UNMEASURED: unmeasured}
+    unmeasured = 1 if has_batch_norm(model) else 1 - trained
+    return {"depth": max(_DROPPED_BLOCK_WEIGHT, trained), UNMEASURED: unmeasured}
 
 
-def _has_batch_norm(model: nn.Module) -> bool:
+def has_batch_norm(model: nn.Module) -> bool:
     return any(isinstance(each, _BatchNorm) for each in model.modules())
 
 

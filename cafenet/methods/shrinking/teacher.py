@@ -1,9 +1,11 @@
-"""Distillation from the original: of its outputs, and of the features that its last layer reads.
+"""Distillation from the original: of its outputs, its last features and its blocks' outputs.
 
 On examples that the original has learnt by heart, its outputs say little more than the labels.
-Its features still do, and the student's channels are some of its own, so they need no projection.
+What lies within it still does, and the student's channels are some of its own, so they need no
+projection.
 """
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -14,11 +16,12 @@ from torch import nn
 from cafenet.engine.steps import Step
 from cafenet.recipes.schema import ShrinkSettings
 from cafenet.seeding import seeded
-from cafenet.tasks.distillation import distillation_loss, feature_loss
+from cafenet.tasks.distillation import block_loss, distillation_loss, feature_loss
 from cafenet.tasks.loaders.calls import labels_of
 from cafenet.tasks.loaders.example_cache import ExampleCache, Results
 from cafenet.tasks.loaders.task import LoaderTask
 from cafenet.tasks.task import Batch, Forward
+from supernet.block_outputs import noted_outputs
 from supernet.features import last_features
 from supernet.layout import Layout
 from supernet.network import Supernet
@@ -57,27 +60,48 @@ class Teacher:
         # Only a loss over classes has a known scale, against which the features' can be weighed.
         is_wanted = settings.feature_weight and self._head.class_dim is not None
         self._features = last_features(original, task.probes()[0]) if is_wanted else None
+        self._blocks = original.found.block_outputs if settings.block_weight else []
 
-    def step(self, student: nn.Module, layout: Layout) -> Step:
+    def step(self, student: nn.Module, layout: Layout, dropped: list[str]) -> Step:
+        device = device_of(student)
         kept = self._features.kept_by(layout) if self._features else torch.arange(0)
-        return partial(self._loss, student, kept.to(device_of(student)))
+        of_blocks = {
+            each.block: each.kept_by(layout).to(device)
+            for each in self._blocks
+            if each.block not in dropped
+        }
+        return partial(self._loss, student, kept.to(device), of_blocks)
 
     def _loss(
-        self, student: nn.Module, kept: torch.Tensor, batch: Batch, rng: np.random.Generator
+        self,
+        student: nn.Module,
+        kept: torch.Tensor,
+        of_blocks: Mapping[str, torch.Tensor],
+        batch: Batch,
+        rng: np.random.Generator,
     ) -> torch.Tensor:
         # A loss that draws noise must draw the same for both.
         seed = int(torch.randint(1 << 31, (), device="cpu"))
-        (loss, outputs), features = self._forward(student, batch, seed)
+        blocks = [each for each in self._blocks if each.block in of_blocks]
+        with noted_outputs(student, blocks) as own_states:
+            (loss, outputs), features = self._forward(student, batch, seed)
         if self._settings.distill_on == "behind" and not is_behind(loss, self._task.original_loss):
             return loss
-        with seeded(seed):
-            inputs = self._task.caller.inputs(self._model, batch)
-        targets, *taught = self._cache.results(inputs, partial(self._taught, batch, seed))
+        if blocks:
+            # They would fill the cache within a few batches.
+            with noted_outputs(self._model, blocks) as states:
+                targets, *taught = self._taught(batch, seed)
+            error = block_loss(own_states, states, of_blocks)
+        else:
+            with seeded(seed):
+                inputs = self._task.caller.inputs(self._model, batch)
+            targets, *taught = self._cache.results(inputs, partial(self._taught, batch, seed))
         own, wanted = (
             (self._head.of(outputs), *features),
             (targets, *(f[..., kept] for f in taught)),
         )
-        return distilled(loss, own, wanted, labels_of(batch), self._head.class_dim, self._settings)
+        loss = distilled(loss, own, wanted, labels_of(batch), self._head.class_dim, self._settings)
+        return loss + (self._settings.block_weight or 0) * error if blocks else loss
 
     @torch.no_grad()
     def _taught(self, batch: Batch, seed: int) -> list[torch.Tensor]:
