@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from cafenet.engine.folded_norm import FOLD, folded_batch_norm
+from supernet.tensors import Inputs
 
 # A pixel of more fills a cache line, and torch's own kernel is as fast.
 _MOST_FOLDED_CHANNELS = 15
@@ -21,6 +22,8 @@ _LEAST_FOLDED_PIXELS = 16_384
 _LEAST_PRODUCT_CHANNELS = 32
 # Beyond this, the scores of all pairs of tokens take more memory than the other activations.
 _MOST_UNFUSED_TOKENS = 128
+# Beyond this, bf16 gains as much in the forward pass as it loses in the backward one.
+_MOST_FP32_TOKENS = 256
 
 
 class ShortAttentionUnfused(TorchFunctionMode):
@@ -36,13 +39,28 @@ class ShortAttentionUnfused(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class _ShortAttentionInFp32(TorchFunctionMode):
+    """In bf16, the gradient of fused attention over a few tokens is up to ten times as slow."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        inputs = Inputs(args, kwargs or {})
+        if func is F.scaled_dot_product_attention and torch.is_autocast_enabled("cpu"):
+            key = args[1] if len(args) > 1 else kwargs["key"]
+            if key.requires_grad and key.size(-2) <= _MOST_FP32_TOKENS:
+                with torch.autocast("cpu", enabled=False):
+                    wide = inputs.map(lambda x: x.float() if x.dtype == torch.bfloat16 else x)
+                    return wide.feed(func).bfloat16()
+        return inputs.feed(func)
+
+
 @contextmanager
 def safe_gradients(model: nn.Module, bf16: bool) -> Iterator[None]:
-    """Steer around two of oneDNN's weight gradients.
+    """Steer around gradients that are wrong or slow.
 
     Strided 1x1 convolutions subsample their input first. With few input channels, the
     channels-last kernel writes past its buffer, and then crashes, hangs or is silently wrong.
-    Depthwise ones that are strided or large stay in fp32, which is several times as fast.
+    Depthwise ones that are strided or large stay in fp32, which is several times as fast, and so
+    does attention over few tokens.
     """
     with ExitStack() as undo:
         for layer in model.modules():
@@ -52,6 +70,8 @@ def safe_gradients(model: nn.Module, bf16: bool) -> Iterator[None]:
                 layer.stride = (1, 1)
             elif bf16 and _is_slow_in_bf16(layer):
                 _override(layer, "_conv_forward", _in_fp32, undo)
+            elif bf16 and "attention" in type(layer).__name__.lower():
+                _override(layer, "forward", _attention, undo)
         yield
 
 
@@ -94,6 +114,12 @@ def _is_slow_in_bf16(layer: nn.Module) -> TypeGuard[nn.Conv2d]:
 @torch.autocast("cpu", enabled=False)
 def _in_fp32(layer: nn.Conv2d, inputs: torch.Tensor, *parameters: Any) -> torch.Tensor:
     return type(layer)._conv_forward(layer, inputs.float(), *parameters).to(inputs.dtype)
+
+
+def _attention(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Within the layer, so that a checkpointed block runs the same way for its second time."""
+    with _ShortAttentionInFp32():
+        return type(layer).forward(layer, *args, **kwargs)
 
 
 def _is_usual(inputs: torch.Tensor) -> bool:
