@@ -1,4 +1,4 @@
-"""Which parts of the method earn their cost: `cifar10-quick` with one change at a time.
+"""Which parts of the method earn their cost: `cifar10-paper` with one change at a time.
 
 Each variant is searched with several seeds on part of the training images. Its winners are
 retrained, and judged on 10,000 others, so the test set has no say in any default.
@@ -29,7 +29,7 @@ def epochs(first: int, later: int) -> Flat:
     return {"supernet.epochs": first, "supernet.later_epochs": later}
 
 
-PAPER: Flat = epochs(2, 2) | {"search.rank_by": "score", "search.finalists": 3}
+PAPER: Flat = epochs(2, 2) | {"search.finalists": 3}
 # The epochs even out the time, as far as whole epochs can.
 VARIANTS: dict[str, Flat] = {
     "the paper's method": {},
@@ -71,7 +71,7 @@ def main() -> None:
     options = parser.parse_args()
     data, given = held_out_cifar(options.data, options.work, options.images), overrides(options.set)
     variants = ["uniform", *options.variants]
-    common = read_recipe("cifar10-quick") | PAPER | {"retrain.epochs": 7} | given
+    common = read_recipe("cifar10-paper") | PAPER | given
     tasks = {
         f"{variant}, {seed}": Task(
             partial(retrained, variant, data), common | VARIANTS.get(variant, {}) | {"seed": seed}

@@ -25,6 +25,7 @@ from experiments.benchmark.rows import ROWS  # noqa: E402
 from experiments.benchmark.training import Training  # noqa: E402
 from experiments.benchmark.tuning import tune, tuned  # noqa: E402
 from experiments.benchmark.workload import Workload  # noqa: E402
+from tests.supernet.test_transformers import PADDED, build  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -107,6 +108,24 @@ def test_the_peer_knows_which_features_it_has_kept(workload):
         pruner.prune_to(int(share * flops_of(workload.original)))
     assert len(pruner.kept_features) < 48
     assert torch.equal(model[-1].weight, workload.original[-1].weight[:, pruner.kept_features])
+
+
+def test_the_peer_follows_the_blocks_in_the_hidden_channels_that_it_has_kept():
+    original = build("distilbert").float()
+    batches = [PADDED | {"labels": torch.arange(2)}]
+    workload, model = Workload(original, batches, batches, {}, None), copy.deepcopy(original)
+    settings = PeerSettings(importance="magnitude", ranking="local", hidden=True, distill=True)
+    pruner = Pruner(model, workload.example(), settings)
+    pruner.prune_to(workload.budget(40))
+    words = [each.get_input_embeddings().weight for each in (model, original)]
+    assert len(pruner.kept_hidden) < 32
+    assert torch.equal(words[0], words[1][:, pruner.kept_hidden])
+    losses = []
+    for weight in (1.0, 2.0):
+        teacher = Training(workload, replace(settings, block_weight=weight)).teacher
+        teacher.kept_hidden = pruner.kept_hidden
+        losses.append(teacher.loss(model, batches[0]))
+    assert losses[0] < losses[1]
 
 
 def test_every_variant_of_ours_has_valid_settings():
