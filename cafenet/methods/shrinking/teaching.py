@@ -60,6 +60,6 @@ def has_learnt(task: LoaderTask) -> bool:
 @torch.no_grad()
 def _can_distil(task: LoaderTask) -> bool:
     """Without labels, nothing tells what the outputs mean or which of them are padding."""
-    batch = task.sample[0]
+    batch, model = task.sample[0], task.caller.at_rest(task.model)
     has_meaning = torch.is_tensor(labels_of(batch)) and len(task.caller.head.class_dims) < 2
-    return has_meaning and bool(arrays_in(task.forward(task.model, batch).outputs))
+    return has_meaning and bool(arrays_in(task.forward(model, batch).outputs))
