@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from supernet.devices import plain_encoders
 from supernet.graph import FIXED
 from supernet.layout import Layout
 from supernet.recording import Ids
@@ -44,17 +45,18 @@ def noted_outputs(
     def note(output: BlockOutput, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = forward(*args, **kwargs)
         is_bare = torch.is_tensor(result)
-        onward, copy = _Fork.apply(result if is_bare else result[0], output.dim)
+        onward, copy = Fork.apply(result if is_bare else result[0], output.dim)
         seen[output.block] = copy.movedim(output.dim, -1)
         return onward if is_bare else type(result)([onward, *result[1:]])
 
     with ExitStack() as routes:
         for output in outputs:
+            routes.enter_context(plain_encoders())
             routes.enter_context(routed(model.get_submodule(output.block), partial(note, output)))
         yield seen
 
 
-class _Fork(torch.autograd.Function):
+class Fork(torch.autograd.Function):
     """It saves no tensor, which a checkpointed block would miss when it runs again."""
 
     @staticmethod

@@ -39,6 +39,17 @@ def plain_recurrence(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
+def plain_encoders() -> Iterator[None]:
+    """Without gradients, torch's transformer layers run fused, and pass on nested tensors."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
+@contextmanager
 def forked_generators() -> Iterator[None]:
     """Afterwards, torch's generators on the CPU and on the accelerator are where they were."""
     with ExitStack() as undo:

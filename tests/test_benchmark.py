@@ -110,7 +110,7 @@ def test_the_peer_knows_which_features_it_has_kept(workload):
     assert torch.equal(model[-1].weight, workload.original[-1].weight[:, pruner.kept_features])
 
 
-def test_the_peer_follows_the_blocks_in_the_hidden_channels_that_it_has_kept():
+def test_the_peer_follows_the_blocks_in_the_hidden_channels_that_it_has_kept(clock):
     original = build("distilbert").float()
     batches = [PADDED | {"labels": torch.arange(2)}]
     workload, model = Workload(original, batches, batches, {}, None), copy.deepcopy(original)
@@ -120,12 +120,11 @@ def test_the_peer_follows_the_blocks_in_the_hidden_channels_that_it_has_kept():
     words = [each.get_input_embeddings().weight for each in (model, original)]
     assert len(pruner.kept_hidden) < 32
     assert torch.equal(words[0], words[1][:, pruner.kept_hidden])
-    losses = []
-    for weight in (1.0, 2.0):
-        teacher = Training(workload, replace(settings, block_weight=weight)).teacher
-        teacher.kept_hidden = pruner.kept_hidden
-        losses.append(teacher.loss(model, batches[0]))
-    assert losses[0] < losses[1]
+    trained = [
+        prune_and_train(workload, workload.budget(40), 2, 0, replace(settings, block_weight=each))
+        for each in (0.01, 100.0)
+    ]
+    assert not torch.equal(*(each.get_input_embeddings().weight for each in trained))
 
 
 def test_every_variant_of_ours_has_valid_settings():

@@ -15,10 +15,12 @@ from torch.autograd.function import BackwardCFunction
 
 from cafenet.engine.folded_norm import Normalise
 from cafenet.engine.ranks import Ranks
+from supernet.block_outputs import Fork
 from supernet.tensors import sent
 
 _FIRST_BUCKET_BYTES = 1 << 20
 _BUCKET_BYTES = 25 << 20
+_OUR_FUNCTIONS = (Normalise._backward_cls, Fork._backward_cls)
 
 Bucket = list[nn.Parameter]
 
@@ -95,7 +97,7 @@ def _reached_leaves(loss: torch.Tensor) -> set[int] | None:
     seen, leaves = set(pending), set()
     while pending:
         node = pending.pop()
-        if isinstance(node, BackwardCFunction) and not isinstance(node, Normalise._backward_cls):
+        if isinstance(node, BackwardCFunction) and not isinstance(node, _OUR_FUNCTIONS):
             return None
         if hasattr(node, "variable"):
             leaves.add(id(node.variable))

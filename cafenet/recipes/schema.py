@@ -230,7 +230,7 @@ class ShrinkSettings(ScheduleSettings):
     weight_decay: float = Field(default=0.01, ge=0)
     """Of AdamW. Not applied to biases and norms."""
     epochs_without_dropout: int | None = Field(default=None, ge=0, le=MAX_EPOCHS)
-    """The first epochs, in which the model's `nn.Dropout` layers are off. Unset: 1 where each
+    """The first epochs, in which dropout and stochastic depth are off. Unset: 1 where each
     example has many class labels and there is no batch norm, as in a language model; all where
     `block_weight` is not 0; else 0."""
     distill: float | None = Field(default=None, ge=0, le=1)

@@ -11,7 +11,7 @@ from cafenet.recipes.reading import Flat, flatten
 from cafenet.recipes.schema import BaseRecipe
 from cafenet.runs import FORMAT
 from cafenet.runs.folder import CANDIDATES, LOCK, RunFolder
-from cafenet.runs.migration import completed
+from cafenet.runs.migration import completed, completed_for_shrink
 
 MACHINE_KEYS = (
     "device",
@@ -78,7 +78,7 @@ def refuse_other_run(folder: RunFolder, manifest: dict[str, Any]) -> None:
     if not (stored := begun_run(folder, manifest["identity"]["command"])):
         return
     now, is_shrink = flatten(manifest["recipe"]), stored["identity"]["command"] == "shrink"
-    before = flatten(stored["recipe"]) if is_shrink else completed(stored["recipe"])
+    before = (completed_for_shrink if is_shrink else completed)(stored["recipe"])
     # Where both runs know what a loss or a metric computes, its name does not count.
     ours, theirs = manifest.get("computes", {}), stored.get("computes", {})
     computed = {

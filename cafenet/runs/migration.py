@@ -8,11 +8,16 @@ from typing import Any
 from cafenet.recipes.reading import Flat, flatten
 
 _FORMAT_1 = json.loads(Path(__file__).with_name("format_1.json").read_text(encoding="utf-8"))
+_ADDED_TO_SHRINK = {"shrink.epochs_without_dropout": 0, "shrink.block_weight": 0.0}
 
 
 def completed(recipe: Mapping[str, Any]) -> Flat:
     """A setting that is newer than a stored recipe gets the value that behaves as before it."""
     return _FORMAT_1["defaults"] | _FORMAT_1["added"] | flatten(recipe)
+
+
+def completed_for_shrink(recipe: Mapping[str, Any]) -> Flat:
+    return _ADDED_TO_SHRINK | flatten(recipe)
 
 
 def was_begun_with(manifest: Mapping[str, Any], bundled: str, given: Flat) -> bool:

@@ -66,7 +66,7 @@ def block_loss(
     # LayerDrop skips a block, and at another resolution maps have other sizes.
     for block in (each for each in outputs if each in targets):
         own, wanted = widened((outputs[block], targets[block][..., kept[block]]))
-        if own.shape == wanted.shape:
+        if own.shape[:-1] == wanted.shape[:-1]:
             errors.append(F.mse_loss(own, wanted) / wanted.var(correction=0).clamp(min=1e-12))
     return torch.stack(errors).mean() if errors else 0.0
 

@@ -60,7 +60,10 @@ CHOICES: dict[str, list[dict[str, Any]]] = {
 
 OUR_TRAINING: dict[str, list[dict[str, Any]]] = {
     "distill": [{"distill": False}, {"distill": True}],
-    "block_weight": [{"block_weight": BLOCK_WEIGHT, "distill": True, "dropout": False}],
+    "block_weight": [
+        {"block_weight": 0.0},
+        {"block_weight": BLOCK_WEIGHT, "distill": True, "dropout": False},
+    ],
     "kernel_lr": [{"kernel_lr": rate} for rate in (0.0, KERNEL_RATE / 3, KERNEL_RATE)],
     "dropout": [{"dropout": True}, {"dropout": False}],
 }

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
-from supernet.devices import forked_generators, plain_recurrence
+from supernet.devices import forked_generators, plain_encoders, plain_recurrence
 from supernet.graph import ChannelGraph
 from supernet.recording import Call, Trace
 from supernet.tensors import Inputs, copied
@@ -65,20 +65,16 @@ def dispatched_flops(model: nn.Module, inputs: Inputs) -> int:
     constants = {id(each): nn.Parameter(each.detach(), False) for each in model.parameters()}
     counted = copied(model, constants)
     counted.eval()
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with (
-            torch.no_grad(),
-            forked_generators(),
-            plain_recurrence(model),
-            sdpa_kernel(SDPBackend.MATH),
-            torch.backends.mkldnn.flags(enabled=not _has_recurrence(model), allow_tf32=None),
-            FlopCounterMode(display=False) as counter,
-        ):
-            inputs.map(torch.clone).feed(counted)
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
+    with (
+        torch.no_grad(),
+        forked_generators(),
+        plain_encoders(),
+        plain_recurrence(model),
+        sdpa_kernel(SDPBackend.MATH),
+        torch.backends.mkldnn.flags(enabled=not _has_recurrence(model), allow_tf32=None),
+        FlopCounterMode(display=False) as counter,
+    ):
+        inputs.map(torch.clone).feed(counted)
     return counter.get_total_flops() // 2
 
 

@@ -2,6 +2,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -40,3 +41,13 @@ def test_a_loss_on_the_outputs_leaves_padding_alone(checkpointing):
         (loss + weight * sum(each[..., 0].sum() for each in seen.values())).backward()
         gradients.append(model.bert.embeddings.position_embeddings.weight.grad[: mask.shape[1]])
     assert (gradients[1] != gradients[0]).any(dim=1).tolist() == mask[0].bool().tolist()
+
+
+@torch.no_grad()
+def test_torchs_own_encoder_is_noted_with_its_padding():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+    padding = torch.arange(5) > torch.tensor([[4], [2]])
+    inputs = {"src": torch.randn(2, 5, 8), "src_key_padding_mask": padding}
+    with noted_outputs(encoder.eval(), outputs_of(encoder, inputs)) as seen:
+        encoder(**inputs)
+    assert [each.shape for each in seen.values()] == [(2, 5, 8)] * 2

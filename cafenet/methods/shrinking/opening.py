@@ -42,6 +42,7 @@ from cafenet.recipes.reading import Flat, stored_settings, validate_as
 from cafenet.recipes.schema import ShrinkRecipe
 from cafenet.runs.folder import PROFILE, RunFolder
 from cafenet.runs.manifest import begun_run, new_manifest
+from cafenet.runs.migration import completed_for_shrink
 from cafenet.runs.tensor_files import checksum
 from cafenet.seeding import seeded
 from cafenet.tasks.loaders.loader import Loader
@@ -195,7 +196,7 @@ def _reachable(
 
 def _as_begun(manifest: dict[str, Any]) -> Flat:
     """Where it runs and is timed is chosen anew."""
-    stored = stored_settings(manifest.get("recipe", {}))
+    stored = stored_settings(completed_for_shrink(manifest["recipe"])) if manifest else {}
     return {key: value for key, value in stored.items() if not key.endswith("device")}
 
 

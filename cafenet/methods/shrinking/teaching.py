@@ -1,21 +1,28 @@
 """How much the original has to teach, and the defaults of distillation that follow from that."""
 
+from contextlib import suppress
+
 import torch
 
 from cafenet.errors import InputError
+from cafenet.methods.shrinking.arguments import stand_in
 from cafenet.methods.shrinking.settings import has_batch_norm
 from cafenet.recipes.reading import Flat
 from cafenet.recipes.schema import ShrinkSettings
+from cafenet.seeding import seeded
 from cafenet.tasks.distillation import is_class
 from cafenet.tasks.loaders.calls import labels_of
 from cafenet.tasks.loaders.head import arrays_in
 from cafenet.tasks.loaders.task import LoaderTask
+from supernet.block_outputs import noted_outputs
 from supernet.network import Supernet
+from supernet.tensors import device_of
 
 USUAL_DISTILLATION = 0.5
 BLOCK_WEIGHT = 100.0
 
-_LEARNT_SHARE = 0.75
+# Of the errors that it would make by always naming the commonest class.
+_MOST_ERRORS = 1 / 3
 _ENOUGH_LABELS = 100
 
 
@@ -31,8 +38,10 @@ def suited_teaching(
     share = USUAL_DISTILLATION * _can_distil(task) if asked.distill is None else asked.distill
     weight = asked.block_weight
     if weight is None:
-        is_suited = net.found.block_outputs and not (has_optimizer or has_batch_norm(net))
-        weight = BLOCK_WEIGHT * bool(asked.epochs and share and is_suited and has_learnt(task))
+        is_wanted = asked.epochs and share and not (has_optimizer or has_batch_norm(net))
+        weight = BLOCK_WEIGHT * bool(
+            is_wanted and _blocks_can_learn(net, task) and _has_learnt(task)
+        )
     settings: Flat = {"shrink.distill": share, "shrink.block_weight": weight}
     if weight:
         # The original runs without dropout, so with it the student could never match its blocks.
@@ -41,20 +50,34 @@ def suited_teaching(
     return settings | ({"shrink.distill_on": "behind"} if asked.distill is None else {})
 
 
+def _blocks_can_learn(net: Supernet, task: LoaderTask) -> bool:
+    """Not if they are frozen or checkpointed reentrantly, or if their maps may change in size."""
+    if net.found.block_outputs and not net.resolution.variables:
+        model = stand_in(net.model, device_of(net)).train()
+        noting = noted_outputs(model, net.found.block_outputs)
+        # The trial of a training step reports what fails here.
+        with suppress(Exception), torch.enable_grad(), seeded(0), noting as seen:
+            task.forward(model, task.sample[0])
+            return any(each.requires_grad for each in seen.values())
+    return False
+
+
 @torch.no_grad()
-def has_learnt(task: LoaderTask) -> bool:
-    """Whether the original names the class of most labels. Else training may take it further."""
-    head, hits = task.caller.head, list[torch.Tensor]()
+def _has_learnt(task: LoaderTask) -> bool:
+    """If the original has not learnt the labels, training may take the student beyond it."""
+    head, classes, errors = task.caller.head, list[torch.Tensor](), 0
     for batch in task.sample:
         labels = labels_of(batch)
         if head.class_dim is None or not torch.is_tensor(labels) or labels.is_floating_point():
             return False
         logits = head.of(task.forward(task.caller.at_rest(task.model), batch).outputs)
-        is_right = logits.argmax(head.class_dim) == labels
-        hits.append(is_right[is_class(labels, logits.shape[head.class_dim])])
-        if sum(map(len, hits)) >= _ENOUGH_LABELS:
+        counted = is_class(labels, logits.shape[head.class_dim])
+        classes.append(labels[counted].long())
+        errors += int((logits.argmax(head.class_dim) != labels)[counted].sum())
+        if sum(map(len, classes)) >= _ENOUGH_LABELS:
             break
-    return bool(torch.cat(hits).float().mean() >= _LEARNT_SHARE)
+    counts = torch.cat(classes).bincount(minlength=1)
+    return errors < _MOST_ERRORS * int(counts.sum() - counts.max())
 
 
 @torch.no_grad()

@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -94,6 +97,29 @@ def test_blocks_are_followed_where_the_original_has_learnt_the_labels(
     stored = read_json(tmp_path / MANIFEST)["recipe"]["shrink"]
     assert stored["block_weight"] == 100 * is_followed
     assert stored["epochs_without_dropout"] == 2 * is_followed
+
+
+@pytest.mark.parametrize("flaw", ["frozen", "names only the commonest class"])
+def test_blocks_are_not_followed_in_vain(flaw):
+    original = residual_classifier()
+    train = labelled_by(original)
+    if flaw == "frozen":
+        original[:3].requires_grad_(False)
+    else:
+        original[3].bias.data[0] = 100
+        train = [(inputs, (torch.arange(32) < 3).long()) for inputs, _ in train]
+    shrink(original, train, out="run")
+    assert read_json(f"run/{MANIFEST}")["recipe"]["shrink"]["block_weight"] == 0
+
+
+def test_a_run_that_is_older_than_the_weight_goes_on_without_it():
+    original = residual_classifier()
+    train, manifest = labelled_by(original), Path("run", MANIFEST)
+    first = shrink(original, train, out="run", settings={"shrink.block_weight": 0.0})
+    stored = read_json(manifest)
+    del stored["recipe"]["shrink"]["block_weight"]
+    manifest.write_text(json.dumps(stored))
+    assert shrink(original, train, out="run").small.widths == first.small.widths
 
 
 def test_a_weight_for_blocks_is_refused_where_there_are_none():
