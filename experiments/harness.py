@@ -32,7 +32,7 @@ from cafenet.methods.widths.searching import Search
 from cafenet.progress import Progress
 from cafenet.recipes.reading import Flat
 from cafenet.recipes.schema import Recipe, SearchSettings
-from cafenet.runs.folder import METRICS, RunFolder
+from cafenet.runs.folder import RunFolder
 from cafenet.runs.manifest import versions
 from cafenet.tasks.images.loading import load_data
 from cafenet.tasks.images.sets import Split
@@ -153,11 +153,6 @@ def trial_accuracies(trials: Trials, model: str, seeds: int) -> list[float]:
 
 def cross_entropy(model: Model, batch: Batch) -> torch.Tensor:
     return F.cross_entropy(model(batch[0]), batch[1])
-
-
-def training_seconds(folder: RunFolder, phase: str) -> float:
-    """From the log, so that they hold where the training was resumed."""
-    return sum(line["seconds"] for line in folder.lines(METRICS) if line["phase"] == phase)
 
 
 def summary_of(network: dict[str, Any]) -> dict[str, Any]:
