@@ -13,14 +13,17 @@ from torch.utils.flop_counter import FlopCounterMode
 
 tp = pytest.importorskip("torch_pruning")
 
-from cafenet.recipes.reading import validate_as  # noqa: E402
+from cafenet.recipes.reading import read_recipe, validate, validate_as  # noqa: E402
 from cafenet.recipes.schema import ShrinkRecipe  # noqa: E402
+from examples.plain_training import fit  # noqa: E402
 from experiments.benchmark import publishing, table  # noqa: E402
 from experiments.benchmark.comparison import Comparison  # noqa: E402
+from experiments.benchmark.fastnas import FastNas  # noqa: E402
+from experiments.benchmark.from_scratch import RECIPES  # noqa: E402
 from experiments.benchmark.ours import VARIANTS  # noqa: E402
 from experiments.benchmark.peer import prune_and_train  # noqa: E402
 from experiments.benchmark.peer_pruning import Pruner  # noqa: E402
-from experiments.benchmark.peer_settings import PeerSettings  # noqa: E402
+from experiments.benchmark.peer_settings import FASTNAS, PeerSettings  # noqa: E402
 from experiments.benchmark.rows import ROWS  # noqa: E402
 from experiments.benchmark.training import Training  # noqa: E402
 from experiments.benchmark.tuning import tune, tuned  # noqa: E402
@@ -127,9 +130,25 @@ def test_the_peer_follows_the_blocks_in_the_hidden_channels_that_it_has_kept(clo
     assert not torch.equal(*(each.get_input_embeddings().weight for each in trained))
 
 
+def test_fastnas_meets_the_budget_and_knows_which_features_it_has_kept(workload):
+    pytest.importorskip("modelopt")
+    original = nn.Sequential(*workload.original[:-3], nn.Conv2d(64, 4, 2), nn.Flatten())
+    # It takes the narrowest width that loses nothing, which in an untrained model is any.
+    fit(original, workload.train, workload.loss, epochs=30)
+    workload = replace(workload, original=original.eval())
+    model, settings = copy.deepcopy(original), PeerSettings(**FASTNAS)
+    pruner = FastNas(model, Training(workload, settings), settings)
+    pruner.prune_to(workload.budget(40))
+    assert 0.2 < flops_of(model) / flops_of(original) <= 0.4
+    assert len(pruner.kept_features) < 64
+    assert torch.equal(model[-2].weight, original[-2].weight[:, pruner.kept_features])
+
+
 def test_every_variant_of_ours_has_valid_settings():
     for variant in VARIANTS.values():
         validate_as(ShrinkRecipe, variant.settings)
+    for recipe, changes in RECIPES.values():
+        validate(read_recipe(recipe) | changes)
 
 
 @pytest.mark.parametrize("ranking", ["local", "global"])

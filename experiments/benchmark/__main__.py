@@ -1,4 +1,4 @@
-"""Compare CafeNet with uniform scaling and Torch-Pruning, at equal FLOPs and wall time.
+"""Compare CafeNet with uniform scaling and its peers, at equal FLOPs and wall time.
 
     python -m experiments.benchmark prepare b --out DIR --cifar10 cifar-10-batches-bin
     python -m experiments.benchmark tune b --out DIR --cifar10 cifar-10-batches-bin
@@ -8,12 +8,13 @@
 Options of `run` give the other studies:
 
     --budgets 50 25 10                                  the curve
-    --methods no-refit gradual no-depth                 one thing changed at a time
+    --methods ours no-refit --score-on validation       one thing changed at a time
+    --methods fastnas                                   after `tune --fastnas`
     --methods ours --score-on validation --set KEY=V    other defaults, without the test set
 
 Each method gets the time that Torch-Pruning takes to prune and then to train the row's epochs.
 In row a, it gets the time that `cifar10-quick` takes.
-It runs on the CPU, and needs an otherwise idle machine, the `test` extra and torch-pruning.
+It runs on the CPU, and needs an otherwise idle machine and the extras `test` and `peers`.
 The same command continues after a kill. Without `tune`, the peer has its published settings.
 """
 
@@ -33,9 +34,9 @@ from experiments.benchmark.originals import train_original
 from experiments.benchmark.ours import VARIANTS
 from experiments.benchmark.publishing import publish
 from experiments.benchmark.rows import ROWS, Row
-from experiments.benchmark.running import PEER, PLAIN_PEER, methods_of, run_method
+from experiments.benchmark.running import PEER, PEERS, PLAIN_PEER, methods_of, run_method
 from experiments.benchmark.table import as_markdown, summarize
-from experiments.benchmark.tuning import SWEEP, tune
+from experiments.benchmark.tuning import SWEEP, tune, tune_fastnas
 
 _USUAL_METHODS = ["ours", "paper", "half-time", "no-training", "uniform", PEER, PLAIN_PEER]
 
@@ -48,7 +49,10 @@ def prepare_rows(options: argparse.Namespace) -> None:
 
 def tune_rows(options: argparse.Namespace) -> None:
     for row, comparison in comparisons(options):
-        tune(comparison, row, options.only)
+        if options.fastnas:
+            tune_fastnas(comparison, row)
+        else:
+            tune(comparison, row, options.only)
 
 
 def run_rows(options: argparse.Namespace) -> None:
@@ -72,8 +76,8 @@ def run_rows(options: argparse.Namespace) -> None:
 
 
 def write_table(options: argparse.Namespace) -> None:
-    if options.publish and (options.batches or options.score_on != "test"):
-        raise InputError("Only test scores on whole data are published.")
+    if options.publish and options.batches:
+        raise InputError("Only scores on whole data are published.")
     if not (rows := summarize(options.out, options.score_on)):
         raise InputError(f"{options.out} has no {options.score_on} scores. Use `run` first.")
     for name, row in rows.items():
@@ -106,7 +110,7 @@ def parse_options() -> argparse.Namespace:
     )
     steps = parser.add_subparsers(dest="step", required=True)
     preparing = steps.add_parser("prepare", help="train the original, and fix the allowed time")
-    tuning = steps.add_parser("tune", help="choose Torch-Pruning's settings on validation data")
+    tuning = steps.add_parser("tune", help="choose a peer's settings on validation data")
     running = steps.add_parser("run", help="run and score the methods")
     table = steps.add_parser("table", help="sum up what has been run")
     for step in (preparing, tuning, running, table):
@@ -122,7 +126,8 @@ def parse_options() -> argparse.Namespace:
     for step in (running, table):
         step.add_argument("--score-on", choices=("test", "validation"), default="test")
     tuning.add_argument("--only", nargs="+", choices=sorted({*SWEEP}), default=SWEEP)
-    running.add_argument("--methods", nargs="+", choices=[*VARIANTS | RECIPES, PEER, PLAIN_PEER])
+    tuning.add_argument("--fastnas", action="store_true", help="once Torch-Pruning is tuned")
+    running.add_argument("--methods", nargs="+", choices=[*VARIANTS | RECIPES | PEERS])
     running.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     running.add_argument("--set", action="append", metavar="KEY=VALUE", help="a setting of ours")
     running.add_argument("--again", action="store_true", help="also repeat finished entries")

@@ -24,15 +24,27 @@ from experiments.benchmark.comparison import Comparison, Entry
 from experiments.benchmark.images import accuracy, cifar_records
 from experiments.benchmark.peer import pruned_until
 from experiments.benchmark.peer_settings import PeerSettings
+from experiments.benchmark.resolution import at_resolution
 from experiments.benchmark.training import Training
 from experiments.benchmark.workload import Workload
 from supernet.network import Supernet
 from supernet.tensors import copied
 
-RECIPES = {"ours": "cifar10-quick", "paper": "cifar10-paper"}
+_QUICK = "cifar10-quick"
+# Where a part takes time, the retraining gives up as many epochs.
+RECIPES: dict[str, tuple[str, Flat]] = {
+    "ours": (_QUICK, {}),
+    "paper": ("cifar10-paper", {}),
+    "no-inheriting": (_QUICK, {"retrain.inherit": False}),
+    "gradual": (_QUICK, {"search.stages": 3, "retrain.epochs": 4}),
+    "resolution": (_QUICK, {"space.dimensions": ["width", "resolution"]}),
+    "greedy": (_QUICK, {"search.strategy": "greedy", "search.rank_by": "score"}),
+    "equal-bins": (_QUICK, {"search.bins": "equal"}),
+    "zone-1": (_QUICK, {"space.offset": 1, "retrain.epochs": 7}),
+}
 
 _MEAN, _STD = [0.49, 0.48, 0.45], [0.25, 0.24, 0.26]
-_RECIPE = validate(read_recipe(RECIPES["ours"]))
+_RECIPE = validate(read_recipe(_QUICK))
 _BATCHER = Batcher(_MEAN, _STD, torch.device("cpu"), torch.channels_last)
 _VALIDATION_IMAGES = 10_000
 # Of a step on small images, beside one at full size.
@@ -80,10 +92,11 @@ def recipe_entry(
     comparison: Comparison, method: str, seed: int, part: str, overrides: Flat, again: bool = False
 ) -> Entry:
     """A recipe has no time limit. What `ours` took is allowed to the rivals with the same seed."""
-    workload, settings = comparison.workload, {"budget": str(comparison.budget)} | overrides
+    workload, (recipe, changes) = comparison.workload, RECIPES[method]
     assert isinstance(workload, Untrained)
-    make = partial(run_recipe, workload.scored_on(part), RECIPES[method], seed, settings)
-    settings = read_recipe(RECIPES[method]) | settings
+    settings = {"budget": str(comparison.budget)} | changes | overrides
+    make = partial(run_recipe, workload.scored_on(part), recipe, seed, settings)
+    settings = read_recipe(recipe) | settings
     return comparison.method_entry(method, overrides, seed, settings, 0, make, part, again)
 
 
@@ -106,10 +119,10 @@ def run_recipe(workload: Untrained, recipe: str, seed: int, settings: Flat) -> n
         data, out = Path(folder, "images.npz"), Path(folder, "run")
         np.savez(data, x_train=pixels, y_train=labels, x_test=pixels[:100], y_test=labels[:100])
         settings = {"images.mean": _MEAN, "images.std": _STD, "device": "cpu"} | settings
-        cafenet.run(
+        result = cafenet.run(
             recipe, data=data, out=out, seed=seed, baseline=False, settings=settings, quiet=True
         )
-        return cafenet.load(out)
+        return at_resolution(cafenet.load(out), result["searched"]["widths"])
 
 
 def fit_original(workload: Untrained) -> None:

@@ -6,8 +6,6 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import nn
 
 import cafenet
@@ -17,6 +15,7 @@ from cafenet.methods.shrinking.opening import open_shrinker
 from cafenet.methods.shrinking.result import ShrinkResult
 from cafenet.seeding import seeded
 from experiments.benchmark.paper_parts import EvolvingDescent, ZoneDescent, recast
+from experiments.benchmark.resolution import at_resolution
 from experiments.benchmark.workload import Workload
 
 
@@ -73,20 +72,4 @@ def shrink(
             result = replace(shrinker, descent=recast(shrinker.descent, descent)).run()
     else:
         result = cafenet.shrink(*data, loss=workload.loss, settings=settings, quiet=True)
-    height = result.small.widths.get("resolution")
-    return _AtResolution(result.model, height) if height else result.model
-
-
-class _AtResolution(nn.Module):
-    """A model for smaller images, which takes the workload's and is scored on its masks."""
-
-    def __init__(self, model: nn.Module, height: int) -> None:
-        super().__init__()
-        self.model, self.height = model, height
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        height, width = images.shape[2:]
-        sides = (self.height, round(width * self.height / height))
-        logits = self.model(F.interpolate(images, sides, mode="bilinear", antialias=True))
-        is_map = logits.ndim == 4
-        return F.interpolate(logits, (height, width), mode="bilinear") if is_map else logits
+    return at_resolution(result.model, result.small.widths)

@@ -1,4 +1,4 @@
-"""Torch-Pruning in a given wall time: set-up, pruning, and fine-tuning for all that is left."""
+"""A peer in a given wall time: set-up, pruning, and fine-tuning for all that is left."""
 
 import copy
 from itertools import islice
@@ -7,6 +7,7 @@ from time import perf_counter
 import torch
 from torch import nn
 
+from experiments.benchmark.fastnas import FastNas
 from experiments.benchmark.peer_models import with_linear_layers
 from experiments.benchmark.peer_pruning import Pruner
 from experiments.benchmark.peer_settings import SCHEDULES, PeerSettings
@@ -30,7 +31,10 @@ def pruned_until(
 ) -> nn.Module:
     workload = training.workload
     full = workload.flops(model)
-    pruner = Pruner(model, workload.example(), settings)
+    example = workload.example()
+    pruner = (
+        FastNas(model, training, settings) if settings.fastnas else Pruner(model, example, settings)
+    )
     rounds, steps = SCHEDULES[settings.schedule]
     for turn in range(rounds):
         for step in range(turn * steps + 1, (turn + 1) * steps + 1):

@@ -1,4 +1,4 @@
-"""The ways to use Torch-Pruning, among which `tune` chooses."""
+"""The ways to use a peer, among which `tune` chooses."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +33,12 @@ class PeerSettings:
     """Without it, as in `shrink.epochs_without_dropout`."""
     first_share: float = 0.2
     """Where the model comes untrained: the share of the time in which it is trained whole."""
+    fastnas: bool = False
+    """It cuts in place of Torch-Pruning, in one shot and by magnitude."""
+    width_choices: int = 8
+    """That FastNAS scores for each layer."""
+    scored_batches: int = 1
+    """In each score of FastNAS."""
 
     @property
     def is_plain(self) -> bool:
@@ -56,6 +62,13 @@ CHOICES: dict[str, list[dict[str, Any]]] = {
     "schedule": [{"schedule": name} for name in SCHEDULES],
     "gradient_batches": [{"gradient_batches": 2}, {"gradient_batches": 6}],
     "round_to": [{"round_to": 8}, {"round_to": 1}],
+}
+
+FASTNAS = {"fastnas": True, "schedule": "one shot", "importance": "magnitude"}
+FASTNAS_CHOICES: dict[str, list[dict[str, Any]]] = {
+    "width_choices": [{"width_choices": count} for count in (4, 8, 16)],
+    "scored_batches": [{"scored_batches": count} for count in (1, 3)],
+    "round_to": [{"round_to": divisor} for divisor in (4, 8, 32)],
 }
 
 OUR_TRAINING: dict[str, list[dict[str, Any]]] = {

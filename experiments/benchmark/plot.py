@@ -27,8 +27,9 @@ def draw(rows: dict[str, Summary], path: Path) -> None:
             if each["method"] in _LABELS and each["epochs"] == ROWS[name].epochs
         ]
         for name, row in rows.items()
+        if name in ROWS
     }
-    drawn = [name for name in rows if len({each["percent"] for each in curves[name]}) > 1]
+    drawn = [name for name in curves if len({each["percent"] for each in curves[name]}) > 1]
     if drawn:
         figure = Figure((5 * len(drawn), 3.6), layout="constrained")
         for name, axes in zip(drawn, figure.subplots(1, len(drawn), squeeze=False)[0], strict=True):

@@ -10,15 +10,17 @@ from experiments.benchmark.from_scratch import RECIPES, Untrained, recipe_entry,
 from experiments.benchmark.ours import VARIANTS, shrink
 from experiments.benchmark.peer_settings import PeerSettings
 from experiments.benchmark.rows import Row
-from experiments.benchmark.tuning import peer_job, tuned
+from experiments.benchmark.tuning import peer_job, required_choice
 
-PEER, PLAIN_PEER = "torch-pruning", "torch-pruning-plain"
+PEER, PLAIN_PEER, FASTNAS = "torch-pruning", "torch-pruning-plain", "fastnas"
+PEERS = {PEER: "settings", PLAIN_PEER: "plain", FASTNAS: "fastnas"}
+"""With the key of each one's settings in a tuned choice."""
 
 
 def methods_of(comparison: Comparison) -> list[str]:
     if isinstance(comparison.workload, Untrained):
-        return [*RECIPES, "uniform", PEER]
-    return [*VARIANTS, PEER, PLAIN_PEER]
+        return [*RECIPES, "uniform", PEER, FASTNAS]
+    return [*VARIANTS, *PEERS]
 
 
 def run_method(
@@ -34,10 +36,8 @@ def run_method(
     if method not in (known := methods_of(comparison)):
         raise InputError(f"This row has only the methods {', '.join(known)}.")
     workload, budget = comparison.workload, comparison.budget
-    if method in (PEER, PLAIN_PEER):
-        if not (choice := tuned(comparison, row)):
-            raise InputError("Torch-Pruning has no settings for this row yet. Run `tune` first.")
-        settings, overrides = choice["settings" if method == PEER else "plain"], {}
+    if method in PEERS:
+        settings, overrides = required_choice(comparison, row, PEERS[method])[PEERS[method]], {}
         seconds, make = peer_job(comparison, seed, part, PeerSettings(**settings))
     elif isinstance(workload, Untrained):
         if method in RECIPES:

@@ -22,7 +22,7 @@ def published() -> dict[str, Summary]:
 
 
 def summarize(out: Path, part: str) -> dict[str, Summary]:
-    """By row."""
+    """By row. Those of validation data have names of their own."""
     rows = {}
     for name, row in ROWS.items():
         if not (original := out / name / f"original-{part}.json").exists():
@@ -32,12 +32,12 @@ def summarize(out: Path, part: str) -> dict[str, Summary]:
             entry = json.loads(file.read_text())
             asked = entry["asked"]
             repeats[-asked["percent"], asked["epochs"], asked["method"]].append(entry)
-        rows[name] = {
+        rows[name if part == "test" else f"{name}, {part}"] = {
             "title": row.title,
             "metric": row.metric,
             "original": _over_seeds([json.loads(original.read_text())]),
             "methods": [_method(repeats[key]) for key in sorted(repeats)],
-            "tuned": tuned_in(out / name),
+            "tuned": tuned_in(out / name) if part == "test" else {},
         }
     return rows
 

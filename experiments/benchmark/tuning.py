@@ -1,4 +1,4 @@
-"""Choose Torch-Pruning's settings on validation data, one at a time, with a seed of their own."""
+"""Choose a peer's settings on validation data, one at a time, with a seed of their own."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,9 +12,16 @@ from cafenet.errors import InputError
 from cafenet.files import write_json
 from cafenet.hashing import digest
 from experiments.benchmark.comparison import Comparison
+from experiments.benchmark.fastnas import model_optimizer
 from experiments.benchmark.from_scratch import Untrained, rival
 from experiments.benchmark.peer import prune_and_train
-from experiments.benchmark.peer_settings import CHOICES, OUR_TRAINING, PeerSettings
+from experiments.benchmark.peer_settings import (
+    CHOICES,
+    FASTNAS,
+    FASTNAS_CHOICES,
+    OUR_TRAINING,
+    PeerSettings,
+)
 from experiments.benchmark.rows import Row
 from experiments.benchmark.table import tuned_in
 from experiments.benchmark.workload import Workload
@@ -45,8 +52,27 @@ def tune(comparison: Comparison, row: Row, sweep: Sequence[str] = SWEEP) -> None
             "epochs": comparison.epochs,
             "trials": score.cache_info().currsize,
         }
-        write_json(comparison.folder / f"{comparison.percent:g}-percent" / "tuned.json", choice)
+        _store(comparison, (last or {}) | choice)
     print(f"Chosen: {best}")
+
+
+def tune_fastnas(comparison: Comparison, row: Row) -> None:
+    """It starts from the training that Torch-Pruning has chosen."""
+    score, last = cache(partial(_trial, comparison, row.sign)), required_choice(comparison, row)
+    best = PeerSettings(**last["settings"] | FASTNAS)
+    for choices in FASTNAS_CHOICES.values():
+        best = max([best, *(replace(best, **each) for each in choices)], key=score)
+    best = _with_best_rate(best, score)
+    trials = score.cache_info().currsize
+    _store(comparison, last | {"fastnas": asdict(best), "fastnas trials": trials})
+    print(f"Chosen: {best}")
+
+
+def required_choice(comparison: Comparison, row: Row, key: str = "settings") -> dict[str, Any]:
+    if key not in (choice := tuned(comparison, row) or {}):
+        command = "tune --fastnas" if key == "fastnas" else "tune"
+        raise InputError(f"That peer has no settings for this row yet. Run `{command}` first.")
+    return choice
 
 
 def tuned(comparison: Comparison, row: Row) -> dict[str, Any] | None:
@@ -59,10 +85,17 @@ def peer_job(
     comparison: Comparison, seed: int, part: str, settings: PeerSettings
 ) -> tuple[float, Callable[[], nn.Module]]:
     """With the seconds that it is allowed."""
+    if settings.fastnas:
+        # Its import is not timed.
+        model_optimizer()
     if isinstance(comparison.workload, Untrained):
         return rival(comparison, seed, part, settings)
     workload, seconds = comparison.workload, comparison.seconds
     return seconds, partial(prune_and_train, workload, comparison.budget, seconds, seed, settings)
+
+
+def _store(comparison: Comparison, choice: dict[str, Any]) -> None:
+    write_json(comparison.folder / f"{comparison.percent:g}-percent" / "tuned.json", choice)
 
 
 def _matters(name: str, settings: PeerSettings, workload: Workload) -> bool:
