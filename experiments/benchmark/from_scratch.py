@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -43,12 +43,20 @@ RECIPES: dict[str, tuple[str, Flat]] = {
     "zone-1": (_QUICK, {"space.offset": 1, "retrain.epochs": 7}),
 }
 
+CUTS: dict[str, Flat] = {
+    "importance": {"shrink.refit_passes": 1},
+    "importance-no-refit": {"shrink.refit_passes": 0},
+}
+"""Settings of `shrink`, which cuts a briefly trained model in place of the recipe's search."""
+
 _MEAN, _STD = [0.49, 0.48, 0.45], [0.25, 0.24, 0.26]
 _RECIPE = validate(read_recipe(_QUICK))
 _BATCHER = Batcher(_MEAN, _STD, torch.device("cpu"), torch.channels_last)
 _VALIDATION_IMAGES = 10_000
 # Of a step on small images, beside one at full size.
 _SMALL_STEP_TIME = 0.75**2
+# Of the time. About what the recipe's supernet and search take.
+_SHARE_BEFORE_A_CUT = 0.17
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,15 +109,13 @@ def recipe_entry(
 
 
 def rival(
-    comparison: Comparison, seed: int, part: str, settings: PeerSettings | None
+    comparison: Comparison, seed: int, part: str, train: Callable[..., nn.Module]
 ) -> tuple[float, Callable[[], nn.Module]]:
-    """The allowed seconds, and Torch-Pruning's job; without its `settings`, uniform scaling's."""
+    """The allowed seconds, and the job of one of the functions below."""
     assert isinstance(comparison.workload, Untrained)
     seconds = recipe_entry(comparison, "ours", seed, part, {})["seconds"]
-    job = (comparison.workload.scored_on(part), comparison.budget, seconds, seed)
-    return seconds, (
-        partial(train_and_prune, *job, settings) if settings else partial(train_uniform, *job)
-    )
+    workload = comparison.workload.scored_on(part)
+    return seconds, partial(train, workload, comparison.budget, seconds, seed)
 
 
 def run_recipe(workload: Untrained, recipe: str, seed: int, settings: Flat) -> nn.Module:
@@ -156,6 +162,23 @@ def train_and_prune(
     trained = start + settings.first_share * seconds
     training.train(model, (start, trained), trained)
     return pruned_until(start + seconds, model, training, budget, settings)
+
+
+def train_and_shrink(
+    workload: Untrained, budget: int, seconds: float, seed: int, settings: Flat
+) -> nn.Module:
+    start = perf_counter()
+    model = _with_new_weights(copied(workload.original), seed)
+    training = RecipeTraining(workload, _RECIPE.retrain.muon_lr, seed)
+    trained = start + _SHARE_BEFORE_A_CUT * seconds
+    training.train(model, (start, trained), trained)
+    sample = list(islice(training.batches, 2))
+    settings = {"device": "cpu", "shrink.stages": 1} | settings
+    model = cafenet.shrink(
+        model, sample, sample[:1], budget=budget, epochs=0, settings=settings, quiet=True
+    ).model
+    training.train(model, (perf_counter(), start + seconds), start + seconds)
+    return model.eval()
 
 
 class RecipeTraining(Training):

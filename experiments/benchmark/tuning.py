@@ -13,7 +13,7 @@ from cafenet.files import write_json
 from cafenet.hashing import digest
 from experiments.benchmark.comparison import Comparison
 from experiments.benchmark.fastnas import model_optimizer
-from experiments.benchmark.from_scratch import Untrained, rival
+from experiments.benchmark.from_scratch import Untrained, rival, train_and_prune
 from experiments.benchmark.peer import prune_and_train
 from experiments.benchmark.peer_settings import (
     CHOICES,
@@ -89,7 +89,7 @@ def peer_job(
         # Its import is not timed.
         model_optimizer()
     if isinstance(comparison.workload, Untrained):
-        return rival(comparison, seed, part, settings)
+        return rival(comparison, seed, part, partial(train_and_prune, settings=settings))
     workload, seconds = comparison.workload, comparison.seconds
     return seconds, partial(prune_and_train, workload, comparison.budget, seconds, seed, settings)
 
