@@ -167,14 +167,47 @@ def test_the_peer_keeps_the_channels_that_torch_prunings_own_pruner_keeps(worklo
     torch.testing.assert_close(pruned.state_dict(), expected.state_dict())
 
 
-def test_publishing_replaces_its_own_rows_and_keeps_the_others(tmp_path, monkeypatch):
-    stated = table.published()
+@pytest.fixture
+def stated(tmp_path, monkeypatch):
+    """The published figures. Publishing then changes only copies."""
     assert publishing.PAGE.read_text() == publishing.page()
     monkeypatch.setattr(publishing, "PAGE", Path(shutil.copy(publishing.PAGE, tmp_path)))
     copied = Path(shutil.copy(table.PUBLISHED, tmp_path))
     for module in (table, publishing):
         monkeypatch.setattr(module, "PUBLISHED", copied)
+    return table.published()
+
+
+def test_publishing_replaces_its_own_rows_and_keeps_the_others(stated, tmp_path):
     publishing.publish({"d": stated["d"] | {"title": "Anew"}})
     assert table.published() == stated | {"d": stated["d"] | {"title": "Anew"}}
     assert "Row d: Anew" in publishing.PAGE.read_text()
     assert (tmp_path / "benchmark.png").exists()
+
+
+def test_publishing_keeps_the_other_budgets_of_the_same_original_only(stated, monkeypatch):
+    monkeypatch.setattr(publishing, "draw", lambda *_: None)
+    usual = stated["d"]["methods"]
+    milder = [usual[0] | {"percent": 50, "machine": ["another"]}]
+    publishing.publish({"d": stated["d"] | {"methods": milder}})
+    assert table.published()["d"]["methods"] == milder + usual
+    assert f"At 50% on another. At 25% on {usual[0]['machine'][0]}." in publishing.PAGE.read_text()
+    publishing.publish({"d": stated["d"] | {"methods": usual[:1]}})
+    assert table.published()["d"]["methods"] == milder + usual[:1]
+    publishing.publish(
+        {"d": stated["d"] | {"methods": milder, "original": stated["b"]["original"]}}
+    )
+    assert table.published()["d"]["methods"] == milder
+
+
+def test_a_part_is_shown_by_its_gain_and_the_error_of_that(stated):
+    def scored(method, scores):
+        own = {"method": method, "scores": {"validation": table._spread(scores)}}
+        return stated["d"]["methods"][0] | own
+
+    methods = [scored("no-refit", [70, 73, 76]), scored("ours", [74, 76]), scored("one", [75.5])]
+    page = table.as_markdown("d", stated["d"] | {"original": methods[0], "methods": methods})
+    assert "| no-refit | 25% | 73.00 ± 3.00 | -2.00 ± 2.00 |" in page
+    assert "| ours | 25% | 75.00 ± 1.41 |  |" in page
+    assert "| one | 25% | 75.50 | +0.50 |" in page
+    assert "original" not in page

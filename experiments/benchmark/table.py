@@ -50,13 +50,16 @@ def tuned_in(folder: Path) -> dict[str, Summary]:
 
 
 def as_markdown(name: str, row: Summary) -> str:
+    """On validation data, which an original may have learnt, each method stands beside `ours`."""
     splits = list(row["original"]["scores"])
+    of_parts = splits == ["validation"]
     header = ["method", "budget", *(f"{row['metric']}, {split}" for split in splits)]
+    header += ["gain"] * of_parts
     header += ["seeds", "FLOPs", "parameters", "speed-up", "seconds", "allowed"]
     lines = [header, ["---"] + ["---:"] * (len(header) - 1)]
-    lines.append(
-        ["original", "", *_scores(row["original"]), "", *_costs(row["original"]), *[""] * 3]
-    )
+    if not of_parts:
+        original = row["original"]
+        lines.append(["original", "", *_scores(original), "", *_costs(original), *[""] * 3])
     for each in row["methods"]:
         flops, params = _costs(each)
         lines.append(
@@ -64,6 +67,7 @@ def as_markdown(name: str, row: Summary) -> str:
                 each["method"],
                 f"{each['percent']:g}%",
                 *_scores(each),
+                *([_gain(each, row["methods"])] if of_parts else []),
                 str(len(each["seeds"])),
                 flops + " (over budget)" * (max(each["flops"]) > each["budget"]),
                 params,
@@ -72,9 +76,8 @@ def as_markdown(name: str, row: Summary) -> str:
                 _time_range(each["allowed"]),
             ]
         )
-    machines = _distinct([machine for each in row["methods"] for machine in each["machine"]])
     table = "".join(f"| {' | '.join(each)} |\n" for each in lines)
-    return f"### Row {name}: {row['title']}\n\n{table}\nOn {' and '.join(machines)}.\n"
+    return f"### Row {name}: {row['title']}\n\n{table}\n{_machines(row['methods'])}\n"
 
 
 def _method(entries: list[Entry]) -> Summary:
@@ -115,6 +118,31 @@ def _scores(summary: Summary) -> list[str]:
         f"{each['mean']:.2f}" + ("" if each["std"] is None else f" ± {each['std']:.2f}")
         for each in summary["scores"].values()
     ]
+
+
+def _gain(method: Summary, methods: list[Summary]) -> str:
+    """Over `ours`, with the standard error of that difference."""
+    key = ("ours", method["percent"], method["epochs"])
+    ours = [each for each in methods if (each["method"], each["percent"], each["epochs"]) == key]
+    if ours in ([], [method]):
+        return ""
+    own, usual = (each["scores"]["validation"]["by seed"] for each in (method, *ours))
+    gain = f"{np.mean(own) - np.mean(usual):+.2f}"
+    if min(len(own), len(usual)) == 1:
+        return gain
+    return f"{gain} ± {np.sqrt(sum(np.var(each, ddof=1) / len(each) for each in (own, usual))):.2f}"
+
+
+def _machines(methods: list[Summary]) -> str:
+    budgets = defaultdict(list)
+    for each in methods:
+        for machine in each["machine"]:
+            budgets[machine].append(f"{each['percent']:g}%")
+    if len(budgets) == 1:
+        return f"On {next(iter(budgets))}."
+    return " ".join(
+        f"At {' and '.join(_distinct(own))} on {each}." for each, own in budgets.items()
+    )
 
 
 def _time_range(seconds: list[float]) -> str:
