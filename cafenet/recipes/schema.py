@@ -120,6 +120,11 @@ class TrainingSettings(ScheduleSettings):
 class SupernetSettings(TrainingSettings):
     later_epochs: int = Field(default=10, ge=1, le=MAX_EPOCHS)
     """Epochs of each stage after the first."""
+    whole: bool = False
+    """Train the widest network in place of drawn ones, and then sort its channels by importance.
+    The cut that loses the least of that joins the candidates, and no spare bins are kept."""
+    refit_passes: int = Field(default=1, ge=0, le=100)
+    """With `whole`: of the refit after each cut, as in `shrink`."""
     budget_share: float = Field(default=0.0, ge=0, le=1)
     """Share of the drawn widths that one common ratio rescales onto the stage's budget."""
     pattern: Literal["best", "random"] = "best"

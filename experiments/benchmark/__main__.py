@@ -29,7 +29,7 @@ from cafenet.cli.actions import overrides
 from cafenet.cli.process import tune_process
 from cafenet.errors import InputError, TrainingDiverged
 from experiments.benchmark.comparison import Comparison
-from experiments.benchmark.from_scratch import CUTS, RECIPES
+from experiments.benchmark.from_scratch import RECIPES
 from experiments.benchmark.originals import train_original
 from experiments.benchmark.ours import VARIANTS
 from experiments.benchmark.publishing import publish
@@ -127,7 +127,7 @@ def parse_options() -> argparse.Namespace:
         step.add_argument("--score-on", choices=("test", "validation"), default="test")
     tuning.add_argument("--only", nargs="+", choices=sorted({*SWEEP}), default=SWEEP)
     tuning.add_argument("--fastnas", action="store_true", help="once Torch-Pruning is tuned")
-    running.add_argument("--methods", nargs="+", choices=[*VARIANTS | RECIPES | CUTS | PEERS])
+    running.add_argument("--methods", nargs="+", choices=[*VARIANTS | RECIPES | PEERS])
     running.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     running.add_argument("--set", action="append", metavar="KEY=VALUE", help="a setting of ours")
     running.add_argument("--again", action="store_true", help="also repeat finished entries")

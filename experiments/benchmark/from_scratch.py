@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count, islice
+from itertools import count
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -31,23 +31,25 @@ from supernet.network import Supernet
 from supernet.tensors import copied
 
 _QUICK = "cifar10-quick"
+_EVOLVING: Flat = {"search.population": 10, "search.generations": 4}
+_DRAWN: Flat = _EVOLVING | {
+    "supernet.whole": False,
+    "supernet.budget_share": 1.0,
+    "supernet.small_images": 0.7,
+    "search.rank_by": "trend",
+}
 # Where a part takes time, the retraining gives up as many epochs.
 RECIPES: dict[str, tuple[str, Flat]] = {
     "ours": (_QUICK, {}),
     "paper": ("cifar10-paper", {}),
-    "no-inheriting": (_QUICK, {"retrain.inherit": False}),
-    "gradual": (_QUICK, {"search.stages": 3, "retrain.epochs": 4}),
+    "no-refit": (_QUICK, {"supernet.refit_passes": 0}),
+    "gradual": (_QUICK, {"search.stages": 2, "retrain.epochs": 7}),
     "resolution": (_QUICK, {"space.dimensions": ["width", "resolution"]}),
-    "greedy": (_QUICK, {"search.strategy": "greedy", "search.rank_by": "score"}),
-    "equal-bins": (_QUICK, {"search.bins": "equal"}),
-    "zone-1": (_QUICK, {"space.offset": 1, "retrain.epochs": 7}),
+    "evolution": (_QUICK, _EVOLVING | {"search.finalists": 3}),
+    "drawn": (_QUICK, _DRAWN),
+    "equal-bins": (_QUICK, _DRAWN | {"search.bins": "equal"}),
+    "zone-1": (_QUICK, _DRAWN | {"space.offset": 1, "retrain.epochs": 7}),
 }
-
-CUTS: dict[str, Flat] = {
-    "importance": {"shrink.refit_passes": 1},
-    "importance-no-refit": {"shrink.refit_passes": 0},
-}
-"""Settings of `shrink`, which cuts a briefly trained model in place of the recipe's search."""
 
 _MEAN, _STD = [0.49, 0.48, 0.45], [0.25, 0.24, 0.26]
 _RECIPE = validate(read_recipe(_QUICK))
@@ -55,8 +57,6 @@ _BATCHER = Batcher(_MEAN, _STD, torch.device("cpu"), torch.channels_last)
 _VALIDATION_IMAGES = 10_000
 # Of a step on small images, beside one at full size.
 _SMALL_STEP_TIME = 0.75**2
-# Of the time. About what the recipe's supernet and search take.
-_SHARE_BEFORE_A_CUT = 0.17
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,23 +162,6 @@ def train_and_prune(
     trained = start + settings.first_share * seconds
     training.train(model, (start, trained), trained)
     return pruned_until(start + seconds, model, training, budget, settings)
-
-
-def train_and_shrink(
-    workload: Untrained, budget: int, seconds: float, seed: int, settings: Flat
-) -> nn.Module:
-    start = perf_counter()
-    model = _with_new_weights(copied(workload.original), seed)
-    training = RecipeTraining(workload, _RECIPE.retrain.muon_lr, seed)
-    trained = start + _SHARE_BEFORE_A_CUT * seconds
-    training.train(model, (start, trained), trained)
-    sample = list(islice(training.batches, 2))
-    settings = {"device": "cpu", "shrink.stages": 1} | settings
-    model = cafenet.shrink(
-        model, sample, sample[:1], budget=budget, epochs=0, settings=settings, quiet=True
-    ).model
-    training.train(model, (perf_counter(), start + seconds), start + seconds)
-    return model.eval()
 
 
 class RecipeTraining(Training):

@@ -7,12 +7,10 @@ from typing import Any
 from cafenet.errors import InputError
 from experiments.benchmark.comparison import Comparison, Entry
 from experiments.benchmark.from_scratch import (
-    CUTS,
     RECIPES,
     Untrained,
     recipe_entry,
     rival,
-    train_and_shrink,
     train_uniform,
 )
 from experiments.benchmark.ours import VARIANTS, shrink
@@ -27,7 +25,7 @@ PEERS = {PEER: "settings", PLAIN_PEER: "plain", FASTNAS: "fastnas"}
 
 def methods_of(comparison: Comparison) -> list[str]:
     if isinstance(comparison.workload, Untrained):
-        return [*RECIPES, *CUTS, "uniform", PEER, FASTNAS]
+        return [*RECIPES, "uniform", PEER, FASTNAS]
     return [*VARIANTS, *PEERS]
 
 
@@ -50,9 +48,8 @@ def run_method(
     elif isinstance(workload, Untrained):
         if method in RECIPES:
             return recipe_entry(comparison, method, seed, part, overrides, again)
-        settings, overrides = CUTS.get(method, {}), {}
-        train = partial(train_and_shrink, settings=settings) if settings else train_uniform
-        seconds, make = rival(comparison, seed, part, train)
+        settings, overrides = {}, {}
+        seconds, make = rival(comparison, seed, part, train_uniform)
     else:
         variant = VARIANTS[method]
         seconds = variant.time_share * comparison.seconds if variant.time_share else 0

@@ -1,10 +1,9 @@
 """One stage's cut: judge all variables, choose their values, and refit what is left."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from cafenet.engine.runtime import Runtime
-from cafenet.errors import TrainingDiverged
+from cafenet.methods.judging import Judge
 from cafenet.methods.stage_loop import Choice
 from cafenet.tasks.loaders.task import LoaderTask
 from flops.budget import format_costs
@@ -12,10 +11,7 @@ from flops.constraints import Constraints
 from search.importance_cut import Losses
 from search.stages import Stage
 from supernet.dimensions import Widths
-from supernet.layout import Cut
-from supernet.losses import Estimates, estimate_losses
 from supernet.network import Supernet
-from supernet.refit import refit
 from supernet.space import SearchSpace
 
 _TIGHTENINGS = 3
@@ -68,18 +64,13 @@ def uniformly(model_space: SearchSpace, constraints: Constraints, load: float) -
 
 
 @dataclass
-class Cutter:
-    """The first rank decides, since each has other batches and rounds otherwise."""
-
+class Cutter(Judge):
     task: LoaderTask
     choose: Chooser
     constraints: Constraints
     min_ratio: float
     weights: Callable[[Stage], Mapping[str, float]]
     """What a loss counts for, by dimension."""
-    refit_passes: int
-    runtime: Runtime
-    _estimates: Estimates = field(init=False)
 
     def search(self, net: Supernet, stage: Stage) -> Choice:
         with self.runtime.progress.task(f"Measuring importance, stage {stage.number}", 1):
@@ -90,49 +81,9 @@ class Cutter:
         self.runtime.progress.say(f"Stage {stage.number} cuts to {format_costs(limited)}.")
         return choice
 
-    def measure(self, net: Supernet) -> None:
-        try:
-            with self.runtime.hardware.quick_products():
-                self._estimates = estimate_losses(net, self.task.probes())
-                if self._estimates.importance.is_flat:
-                    # A model that fits its labels exactly has no gradient to judge by.
-                    self._estimates = estimate_losses(net, self.task.probes(of_outputs=True))
-        except FloatingPointError as error:
-            raise TrainingDiverged(f"{error} Check the loss, or lower shrink.lr.") from error
-
     def chosen(self, net: Supernet, stage: Stage) -> Choice:
         """By what was last measured."""
-        ranks, space, own = self.runtime.ranks, net.space(self.min_ratio), self._estimates
-        # On every rank, since ranking frees the Gram matrices.
-        orders = own.importance.orders
-        widths = ranks.from_leader(
-            lambda: self.choose(space, stage, own.losses(space, self.weights(stage)))
-        )
-        net.width.reorder(ranks.from_leader(lambda: orders))
-        return Choice(widths)
-
-    def refit(self, wide: Supernet, narrow: Supernet, cut: Cut) -> None:
-        if self.refit_passes:
-            gone = wide.depth.dropped(wide.widest)
-            dropped = [
-                each.name for each in narrow.depth.dropped(narrow.widest) if each not in gone
-            ]
-            with (
-                self.runtime.progress.task("Refitting", 1),
-                self.runtime.hardware.quick_products(),
-                wide.resolution.applied(narrow.widest),
-            ):
-                refit(
-                    wide.model,
-                    narrow.model,
-                    narrow.width.layout,
-                    cut,
-                    self.task.probes(),
-                    self._estimates.importance.counted,
-                    self.refit_passes,
-                    dropped,
-                    wide.found.deciding_weights,
-                )
-            if any(each.max_width < wide.widest[each.name] for each in narrow.resolution.variables):
-                self.task.recalibrate(narrow.model, len(self.task.sample))
-        self.runtime.ranks.share(narrow)
+        self.sort(net)
+        space = net.space(self.min_ratio)
+        losses = self.losses(space, self.weights(stage))
+        return Choice(self.runtime.ranks.from_leader(lambda: self.choose(space, stage, losses)))

@@ -115,7 +115,7 @@ class Descent:
             return loss_weights(self.net, settings, kept)
 
         passes = settings.refit_passes or 0
-        return Cutter(self.task, choose, self.constraints, min_ratio, weights, passes, self.runtime)
+        return Cutter(self.task, passes, self.runtime, choose, self.constraints, min_ratio, weights)
 
     def trainer(
         self,

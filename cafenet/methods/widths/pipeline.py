@@ -82,6 +82,7 @@ class Pipeline:
     def search_stages(self) -> tuple[SearchResult, Supernet]:
         """The last stage's winner, and a supernet in which that is pattern 0."""
         winners: list[SearchResult] = self.writer.read(RunFolder.stages)
+        judge = self.training.judge
 
         def search(net: Supernet, stage: Stage) -> Choice:
             if stage.number > len(winners):
@@ -90,9 +91,11 @@ class Pipeline:
                     self.writer.write_json(WIDTHS, winners[-1]["widths"])
                 self.writer.write_json(STAGES, {"format": FORMAT, "stages": winners})
             winner = winners[stage.number - 1]
-            return Choice(winner["widths"], winner["pattern"], spare_bins=net.offset + 1)
+            # What is cut by importance is refitted, and so is not taken back.
+            return Choice(winner["widths"], winner["pattern"], 0 if judge else net.offset + 1)
 
-        net = descend(copy.deepcopy(self.net), self.stages, self.training, search)
+        refit = judge.refit if judge else None
+        net = descend(copy.deepcopy(self.net), self.stages, self.training, search, refit)
         return winners[-1], net
 
     def search_further(self, settings: Flat, is_front: bool) -> dict[str, SearchResult]:
@@ -164,7 +167,11 @@ class Pipeline:
         net = self.first_supernet()
         scorer = self.scorer(net, self.recipe.search)
         best = scorer.score(widths, scorer.batch_count, screening=False)
-        return net.extract(widths, best.pattern)
+        if not (judge := self.training.judge):
+            return net.extract(widths, best.pattern)
+        narrow, cut = net.narrowed(net.width.atoms(widths, best.pattern), widths)
+        judge.refit(net, narrow, cut)
+        return narrow.extract(widths)
 
     def scorer(self, net: Supernet, settings: SearchSettings) -> Scorer:
         task = self.tasks.for_search(self.recipe.supernet, settings)
@@ -182,6 +189,7 @@ class Pipeline:
         """Over the bins of `space`. It logs to `home`, a folder within the run."""
         seed, progress = self.recipe.seed, self.runtime.progress
         log = ScoreLog(self.scorer(net, settings), constraints, stage, seed, self.writer, home)
+        judge = self.training.judge
         return Search(
             space,
             self.space,
@@ -190,6 +198,7 @@ class Pipeline:
             derive_seed(seed, "search", stage),
             log,
             progress,
+            judge.losses(space, {}) if judge else None,
         )
 
     def _stage_winner(self, net: Supernet, stage: Stage, last: list[SearchResult]) -> SearchResult:

@@ -18,6 +18,7 @@ from search.choosing import STRATEGIES, cost_weighted
 from search.evolution import Evolution
 from search.front import pareto_front
 from search.halving import halving_rounds, successive_halving
+from search.importance_cut import Losses
 from search.space import BUDGET_TOLERANCE, Candidate, Genes, Space
 from search.strategy import run_search
 from search.surrogate import surrogate_scores
@@ -34,7 +35,10 @@ Timing = Callable[[Candidate], float]
 
 
 class Search:
-    """Over the bins of `space`. The uniform baseline is from `model_space`, before any stage."""
+    """Over the bins of `space`. The uniform baseline is from `model_space`, before any stage.
+
+    With the `losses` of a sorted supernet, the cut by importance joins the candidates.
+    """
 
     def __init__(
         self,
@@ -45,6 +49,7 @@ class Search:
         seed: int,
         log: ScoreLog,
         progress: Progress,
+        losses: Losses | None = None,
     ) -> None:
         self._space, self._constraints, self._settings = space, constraints, settings
         self._seed, self._log, self._progress = seed, log, progress
@@ -52,7 +57,7 @@ class Search:
         self._screen_batches = self._all_batches
         if self._halves:
             self._screen_batches = min(settings.screen_batches, self._all_batches)
-        self._model_space, self._scored = model_space, 0
+        self._model_space, self._losses, self._scored = model_space, losses, 0
 
     def winner(
         self,
@@ -102,7 +107,13 @@ class Search:
         grid = self._space.grid(
             constraints, 0 if self._settings.flops_exponent else BUDGET_TOLERANCE
         )
-        scores = self._run(grid, [grid.rescale(self._space.ordered(each)) for each in starts])
+        cuts = self._cuts(constraints)
+        around = [*cuts, *map(self._space.ordered, starts)]
+        scores = self._run(grid, list(map(grid.rescale, around)))
+        # The bins are too coarse to hold it.
+        cuts = [each for each in cuts if each not in scores]
+        screened = self._objective(cuts, self._screen_batches, self._halves)
+        scores |= zip(cuts, screened, strict=True)
         if self._settings.rank_by == "score":
             return scores
         measured = {each: self._log.latest[each].value for each in scores}
@@ -112,6 +123,11 @@ class Search:
         # Best first, so that the measured score breaks a tie.
         ranked = sorted(scores, key=scores.__getitem__, reverse=True)
         return {each: self._weighted(fitted.get(each, WORST), each) for each in ranked}
+
+    def _cuts(self, constraints: Constraints) -> list[Candidate]:
+        if self._losses is None:
+            return []
+        return [self._space.ordered(self._space.cut(constraints, self._losses, BUDGET_TOLERANCE))]
 
     def _fast_enough(self, starts: Sequence[Widths], timing: Timing) -> dict[Candidate, float]:
         """The best candidates that really meet the latency. If none does, the search aims lower."""

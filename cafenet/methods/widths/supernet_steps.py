@@ -44,6 +44,7 @@ def supernet_step(
     at_random = settings.pattern == "random"
     if settings.sandwich:
         return SandwichStep(net, task, [lambda rng: narrowest, draw, draw], ranks, at_random)
+    draw = (lambda rng: net.widest) if settings.whole else draw
     sliced = MinMinStep(net, loss, draw, ranks, at_random)
     if settings.step == "sliced":
         return sliced

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from cafenet.engine.optimizer import Optimizer
 from cafenet.engine.runtime import Runtime
 from cafenet.engine.trainer import Trainer
 from cafenet.engine.writer import RunWriter
+from cafenet.methods.judging import Judge
 from cafenet.methods.widths.supernet_steps import DrawWidths, supernet_step
 from cafenet.recipes.schema import Recipe, SearchSettings
 from cafenet.seeding import derive_seed
@@ -23,6 +24,7 @@ from supernet.space import SearchSpace
 
 _SORTING_BATCHES = 48
 _SORTING_BATCH_SIZE = 8
+_CALIBRATION_BATCHES = 4
 
 
 def bin_costs(
@@ -82,6 +84,20 @@ class SupernetTraining:
         optimizer = partial(Optimizer, decay_unused=settings.decay_unused)
         trainer = Trainer(name, net, task, settings, seed, self.runtime, self.writer, optimizer)
         trainer.train(supernet_step(net, task, draw, narrowest, self.runtime.ranks, settings))
+        if self.judge:
+            with self.runtime.progress.task("Measuring importance", 1):
+                # A supernet's steps keep no running statistics.
+                task.recalibrate(net.model, _CALIBRATION_BATCHES)
+                self.judge.measure(net)
+                self.judge.sort(net)
+
+    @cached_property
+    def judge(self) -> Judge | None:
+        """With `supernet.whole`. It knows the supernet that was trained last."""
+        if not self.recipe.supernet.whole:
+            return None
+        task = self.tasks.for_search(self.recipe.supernet, self.recipe.search)
+        return Judge(task, self.recipe.supernet.refit_passes, self.runtime)
 
     def follow(self, narrow: Supernet, cut: Cut) -> None:
         """The next stage starts a new optimizer."""

@@ -12,9 +12,14 @@ from cafenet.tasks.distillation import distillation_loss
 from cafenet.tasks.images.batches import Batcher, downscaled, even_batches, steps_per_epoch
 from cafenet.tasks.images.sets import Batch, Data, Split
 from cafenet.tasks.objective import Metric, Objective, accuracy, class_dims, guarded, mean_over
+from cafenet.tasks.probing import probes_of
 from cafenet.tasks.task import Forward, Model, Shard
 from cafenet.zoo.classifier import logits_of
+from supernet.importance import Probe
 from supernet.statistics import recalibrate
+
+_PROBED_IMAGES = 512
+_MOST_IN_A_PROBE = 128
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,15 @@ class ImageTask:
     def calibration_inputs(self, batches: int, batch_size: int = 0) -> Iterable[torch.Tensor]:
         size = batch_size or self.settings.batch_size
         return _InputsOf(self.train.drawn(batches * size), self.batcher, size)
+
+    def probes(self, of_outputs: bool = False) -> list[Probe]:
+        def at_rest(model: torch.nn.Module, batch: Batch) -> Forward:
+            # A model may change its input in place.
+            return self.forward(model.eval(), (batch[0].clone(), batch[1]))
+
+        size = min(_MOST_IN_A_PROBE, self.settings.batch_size)
+        batches = list(self.batcher.plain(self.train.drawn(_PROBED_IMAGES), size))
+        return probes_of(at_rest, batches, [len(inputs) for inputs, _ in batches], of_outputs)
 
     def recalibrate(self, model: torch.nn.Module, batches: int) -> None:
         recalibrate(model, self.calibration_inputs(batches))

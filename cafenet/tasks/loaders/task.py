@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -15,10 +15,10 @@ from cafenet.tasks.loaders.calls import Caller, labels_of
 from cafenet.tasks.loaders.loader import Loader
 from cafenet.tasks.loaders.metrics import Evaluator
 from cafenet.tasks.objective import widened
+from cafenet.tasks.probing import probes_of
 from cafenet.tasks.task import Batch, Forward, Shard
 from supernet.importance import Probe
 from supernet.statistics import recalibrate
-from supernet.tensors import tensors_in
 
 
 @dataclass(frozen=True)
@@ -68,20 +68,11 @@ class LoaderTask:
         )
 
     def probes(self, of_outputs: bool = False) -> list[Probe]:
-        """Of the loss; or of a random projection of the outputs, which has a gradient anywhere."""
-        return [
-            Probe(partial(self._probed, number, of_outputs), size)
-            for number, size in enumerate(self._sample_sizes)
-        ]
+        def at_rest(model: nn.Module, batch: Batch) -> Forward:
+            return self.forward(self.caller.at_rest(model), batch)
+
+        return probes_of(at_rest, self.sample, self._sample_sizes, of_outputs)
 
     @cached_property
     def _sample_sizes(self) -> list[int]:
         return [self.caller.inputs(self.model, batch).batch_size() for batch in self.sample]
-
-    def _probed(self, number: int, of_outputs: bool, model: nn.Module) -> torch.Tensor:
-        with seeded(number):
-            loss, outputs = self.forward(self.caller.at_rest(model), self.sample[number])
-            floats = [
-                each for each in tensors_in(outputs) if of_outputs and each.is_floating_point()
-            ]
-            return sum(((each * torch.randn_like(each)).sum() for each in floats), loss)

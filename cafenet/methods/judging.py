@@ -1,0 +1,70 @@
+"""Judge a trained network's channels by their importance, and refit it after a cut."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from cafenet.engine.runtime import Runtime
+from cafenet.errors import TrainingDiverged
+from cafenet.tasks.probing import ProbedTask
+from search.importance_cut import Losses
+from supernet.layout import Cut
+from supernet.losses import Estimates, estimate_losses
+from supernet.network import Supernet
+from supernet.refit import refit
+from supernet.space import SearchSpace
+
+
+@dataclass
+class Judge:
+    """All goes by the last `measure`. The first rank decides, since each rounds otherwise."""
+
+    task: ProbedTask
+    refit_passes: int
+    runtime: Runtime
+    _estimates: Estimates = field(init=False)
+
+    def measure(self, net: Supernet) -> None:
+        try:
+            with self.runtime.hardware.quick_products():
+                self._estimates = estimate_losses(net, self.task.probes())
+                if self._estimates.importance.is_flat:
+                    # A model that fits its labels exactly has no gradient to judge by.
+                    self._estimates = estimate_losses(net, self.task.probes(of_outputs=True))
+        except FloatingPointError as error:
+            advice = "Check the loss, or lower shrink.lr or supernet.lr."
+            raise TrainingDiverged(f"{error} {advice}") from error
+
+    def sort(self, net: Supernet) -> None:
+        # On every rank, since ranking frees the Gram matrices.
+        orders = self._estimates.importance.orders
+        net.width.reorder(self.runtime.ranks.from_leader(lambda: orders))
+
+    def losses(self, space: SearchSpace, weights: Mapping[str, float]) -> Losses:
+        """Of the sorted network's widths. `weights` say what they count for, by dimension."""
+        return self.runtime.ranks.from_leader(lambda: self._estimates.losses(space, weights))
+
+    def refit(self, wide: Supernet, narrow: Supernet, cut: Cut) -> None:
+        if self.refit_passes:
+            gone, probes = wide.depth.dropped(wide.widest), self.task.probes()
+            dropped = [
+                each.name for each in narrow.depth.dropped(narrow.widest) if each not in gone
+            ]
+            with (
+                self.runtime.progress.task("Refitting", 1),
+                self.runtime.hardware.quick_products(),
+                wide.resolution.applied(narrow.widest),
+            ):
+                refit(
+                    wide.model,
+                    narrow.model,
+                    narrow.width.layout,
+                    cut,
+                    probes,
+                    self._estimates.importance.counted,
+                    self.refit_passes,
+                    dropped,
+                    wide.found.deciding_weights,
+                )
+            if any(each.max_width < wide.widest[each.name] for each in narrow.resolution.variables):
+                self.task.recalibrate(narrow.model, len(probes))
+        self.runtime.ranks.share(narrow)
