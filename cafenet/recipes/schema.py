@@ -162,8 +162,10 @@ class SearchSettings(Settings):
     width_prior: float = Field(default=0.0, ge=0, le=100)
     """Weight of the belief that doubling any group gains the same. At 1 it counts as much as what
     the supernet measures, and at 0 a score is that measure alone."""
-    rank_by: Literal["score", "trend"] = "score"
-    """What picks a stage's winner: its own score, or a smooth fit to those of all candidates."""
+    rank_by: Literal["score", "trend", "importance"] = "score"
+    """What picks a stage's winner: its own score, a smooth fit to those of all candidates, or the
+    cut by importance, without a search. That is the default with `supernet.whole`, unless a
+    `strategy` or a `flops_exponent` is given."""
     flops_exponent: float = Field(default=0.0, ge=-1, le=0)
     """w of the objective accuracy * (FLOPs / target)^w; EfficientNet's is -0.07. Unless it is 0,
     candidates may lie anywhere below the budget."""

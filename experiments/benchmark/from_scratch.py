@@ -31,8 +31,7 @@ from supernet.network import Supernet
 from supernet.tensors import copied
 
 _QUICK = "cifar10-quick"
-_EVOLVING: Flat = {"search.population": 10, "search.generations": 4}
-_DRAWN: Flat = _EVOLVING | {
+_DRAWN: Flat = {
     "supernet.whole": False,
     "supernet.budget_share": 1.0,
     "supernet.small_images": 0.7,
@@ -45,7 +44,7 @@ RECIPES: dict[str, tuple[str, Flat]] = {
     "no-refit": (_QUICK, {"supernet.refit_passes": 0}),
     "gradual": (_QUICK, {"search.stages": 2, "retrain.epochs": 7}),
     "resolution": (_QUICK, {"space.dimensions": ["width", "resolution"]}),
-    "evolution": (_QUICK, _EVOLVING | {"search.finalists": 3}),
+    "evolution": (_QUICK, {"search.rank_by": "score"}),
     "drawn": (_QUICK, _DRAWN),
     "equal-bins": (_QUICK, _DRAWN | {"search.bins": "equal"}),
     "zone-1": (_QUICK, _DRAWN | {"space.offset": 1, "retrain.epochs": 7}),

@@ -72,9 +72,10 @@ class Search:
         """
         settings = self._settings
         # More images would bring back the luck that the surrogate leaves out.
-        finalists = 1 if settings.rank_by == "trend" else settings.finalists
+        finalists = settings.finalists if settings.rank_by == "score" else 1
         rounds = halving_rounds(finalists, self._screen_batches, self._all_batches) * self._halves
-        total = settings.population * settings.generations + sum(field for field, _ in rounds)
+        proposed = settings.population * settings.generations * (settings.rank_by != "importance")
+        total = proposed + (self._losses is not None) + sum(field for field, _ in rounds)
         with self._progress.task(title, total) as self._advance:
             field = (
                 self._fast_enough(starts, timing)
@@ -108,13 +109,14 @@ class Search:
             constraints, 0 if self._settings.flops_exponent else BUDGET_TOLERANCE
         )
         cuts = self._cuts(constraints)
-        around = [*cuts, *map(self._space.ordered, starts)]
-        scores = self._run(grid, list(map(grid.rescale, around)))
+        around, scores = [*cuts, *map(self._space.ordered, starts)], {}
+        if self._settings.rank_by != "importance":
+            scores = self._run(grid, list(map(grid.rescale, around)))
         # The bins are too coarse to hold it.
         cuts = [each for each in cuts if each not in scores]
         screened = self._objective(cuts, self._screen_batches, self._halves)
         scores |= zip(cuts, screened, strict=True)
-        if self._settings.rank_by == "score":
+        if self._settings.rank_by != "trend":
             return scores
         measured = {each: self._log.latest[each].value for each in scores}
         fitted = surrogate_scores(

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.utils.data import TensorDataset
 
 import cafenet
+from cafenet.runs.folder import CANDIDATES, RunFolder
 from experiments.kills import outcome_of
 from tests.cafenet.methods.shrinking.test_planted_optima import error, with_copies
 from tests.cafenet.methods.widths.test_trained_weights import STILL, rows_kept
@@ -19,8 +20,8 @@ def run(model, data, settings, budget, network="searched"):
     return cafenet.load("a", model=model, network=network)
 
 
-@pytest.mark.parametrize("offset", [0, 1])
-def test_the_cut_finds_the_live_channels_between_the_bins(offset, monkeypatch):
+@pytest.mark.parametrize(("offset", "rank_by"), [(0, "importance"), (1, "score")])
+def test_the_cut_finds_the_live_channels_between_the_bins(offset, rank_by, monkeypatch):
     monkeypatch.setattr(cafenet.Supernet, "sort_channels", lambda *_: None)
     model, inputs = mlp(8, 64, 64, 3), torch.randn(256, 8)
     model[2].weight.data[:, :56] = 0
@@ -28,7 +29,9 @@ def test_the_cut_finds_the_live_channels_between_the_bins(offset, monkeypatch):
     data = TensorDataset(inputs, outputs + 0.01 * outputs.std() * torch.randn_like(outputs))
     settings = {"space.offset": offset, "search.first_bin_size": 16.0, "search.last_bin_size": 16.0}
     # The FLOPs of the widths 8 and 64.
-    small = run(model, data, settings | {"space.min_ratio": 0.0}, "0.768k")
+    small = run(
+        model, data, settings | {"space.min_ratio": 0.0, "search.rank_by": rank_by}, "0.768k"
+    )
     assert sorted(rows_kept(small, model)) == list(range(56, 64))
     torch.testing.assert_close(small(inputs), model(inputs), rtol=1e-3, atol=1e-3)
 
@@ -59,3 +62,24 @@ def test_only_the_widest_is_trained_and_the_commands_give_what_run_gives(
     assert cli("train", *options, "--out", "steps").status == 0
     assert cli("search", "steps").status == cli("retrain", "steps").status == 0
     assert outcome_of(tmp_path / "steps") == outcome_of(tmp_path / "once")
+
+
+def test_candidates_are_scored_only_on_request(cli, stripes):
+    def scored(name):
+        return {tuple(line["widths"].values()) for line in RunFolder(name).lines(CANDIDATES)}
+
+    options = (TINY, "--data", stripes, "--set=supernet.whole=true", "--set=search.stages=1")
+    for out, asked in (("cut", ()), ("random", ("--set=search.strategy=random",))):
+        assert cli("train", *options, *asked, "--out", out).status == cli("search", out).status == 0
+    assert len(scored("cut")) == 1
+    assert scored("cut") < scored("random")
+    further = ("--budget=30%", "--set=search.strategy=random")
+    assert cli("search", "cut", *further).status == cli("search", "cut", "--front").status == 0
+    assert len(scored("cut/searches/flops-30pct")) > 1
+
+
+def test_a_cut_by_importance_is_refused_where_it_would_ignore_a_setting(cli, run_copy, stripes):
+    asked = "--set=search.rank_by=importance"
+    assert cli("search", run_copy, asked, "--budget=30%").refuses("supernet.whole=true")
+    options = (TINY, "--data", stripes, "--set=supernet.whole=true", asked)
+    assert cli("run", *options, "--set=search.strategy=greedy").refuses("search.rank_by=score")
