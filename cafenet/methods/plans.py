@@ -54,6 +54,8 @@ def run_plan(
     if search.scorer == "exhaustive":
         seen = validation_images + search.calibration_batches * supernet.batch_size
     scored = search.population * search.generations * seen + search.finalists * validation_images
+    if search.rank_by == "importance":
+        scored = seen + validation_images
     stages, trials = search.stages - stages_done, search.trained_finalists
     retraining = retrain.epochs * images * (1 + 2 * _FORWARD * bool(retrain.distill))
     return {

@@ -13,6 +13,7 @@ from cafenet.files import user_path
 from cafenet.progress import Progress
 from cafenet.recipes.reading import BUNDLED, Flat, read_recipe, stored_settings, validate
 from cafenet.recipes.schema import Recipe
+from cafenet.recipes.yielding import overridden
 from cafenet.runs.folder import RunFolder
 from cafenet.runs.manifest import begun_run
 from cafenet.runs.migration import completed, was_begun_with
@@ -54,9 +55,10 @@ class Request:
             is_digits = isinstance(data, str) and data == "digits"
             return replace(self, preset=read_recipe("digits") | self.preset) if is_digits else self
         if os.fspath(recipe) in BUNDLED:
-            return replace(
-                self, bundled=os.fspath(recipe), preset=self.preset | read_recipe(recipe)
-            )
+            preset = self.preset | read_recipe(recipe)
+            if self.given.get("search.trained_finalists"):
+                preset.pop("retrain.inherit", None)  # They are trained from scratch.
+            return replace(self, bundled=os.fspath(recipe), preset=preset)
         own = read_recipe(recipe)
         if _resolution_in(self.given.get("model") if self.model is None else self.model):
             own.pop("images.size", None)  # An option wins over a recipe.
@@ -66,7 +68,7 @@ class Request:
         """With the stored run's settings under the user's own. The device is chosen anew."""
         given, before = self.given, completed(manifest["recipe"])
         if self.bundled and not was_begun_with(manifest, self.bundled, self._named(given)):
-            given = self.preset | given
+            given = overridden(self.preset, given)
         stale = ["device", *([] if is_available(before["latency.device"]) else ["latency.device"])]
         for key, dependents in _DEPENDENT_KEYS.items():
             stale += dependents if given.get(key, before[key]) != before[key] else []
@@ -79,7 +81,7 @@ class Request:
         return replace(self, given=given, model=model, stored=stored, manifest=manifest)
 
     def settings(self) -> Flat:
-        return self._named(self.preset | self.stored | self.given)
+        return self._named(overridden(self.preset | self.stored, self.given))
 
     def load(self, progress: Progress) -> tuple[Recipe, Data]:
         expected = self.manifest.get("identity", {}).get("data")

@@ -116,24 +116,11 @@ def validate_as(schema: type[RecipeT], settings: Flat) -> RecipeT:
     return recipe
 
 
-SCORING_KEYS = {"search.strategy", "search.flops_exponent"}
-"""Whoever gives one of these wants candidates to be scored."""
-
-
 def validate(settings: Flat) -> Recipe:
     if settings.get("search.flops_exponent"):
         settings = {"search.metric": "accuracy"} | settings
-    if not SCORING_KEYS & settings.keys() and validate_as(Recipe, settings).supernet.whole:
-        settings = {"search.rank_by": "importance"} | settings
     recipe = validate_as(Recipe, settings)
-    if recipe.search.rank_by == "importance":
-        if not recipe.supernet.whole:
-            raise InputError("search.rank_by=importance needs a run with supernet.whole=true.")
-        if recipe.search.strategy != "evolution" or recipe.search.flops_exponent:
-            raise InputError(
-                "The cut by importance takes no search.strategy and no search.flops_exponent. "
-                "Set search.rank_by=score."
-            )
+    _check_importance(recipe)
     if recipe.search.flops_exponent and recipe.search.metric != "accuracy":
         raise InputError("search.flops_exponent weighs an accuracy. Set search.metric=accuracy.")
     if recipe.retrain.distill and not recipe.weights:
@@ -147,3 +134,18 @@ def validate(settings: Flat) -> Recipe:
             "search.trained_finalists trains from scratch, so it needs retrain.inherit=false."
         )
     return recipe
+
+
+def _check_importance(recipe: Recipe) -> None:
+    supernet, search = recipe.supernet, recipe.search
+    if supernet.whole and supernet.sandwich:
+        raise InputError("supernet.sandwich draws widths, so it needs supernet.whole=false.")
+    if search.rank_by != "importance":
+        return
+    if not supernet.whole:
+        raise InputError("search.rank_by=importance needs a run with supernet.whole=true.")
+    for key in ("strategy", "flops_exponent", "trained_finalists", "width_prior"):
+        if getattr(search, key) != type(search).model_fields[key].default:
+            raise InputError(
+                f"The cut by importance has no use for search.{key}. Set search.rank_by=score."
+            )

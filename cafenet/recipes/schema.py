@@ -122,7 +122,7 @@ class SupernetSettings(TrainingSettings):
     """Epochs of each stage after the first."""
     whole: bool = False
     """Train the widest network in place of drawn ones, and then sort its channels by importance.
-    The cut that loses the least of that joins the candidates, and no spare bins are kept."""
+    The cut that loses the least is a candidate; with `search.rank_by=importance`, the only one."""
     refit_passes: int = Field(default=1, ge=0, le=100)
     """With `whole`: of the refit after each cut, as in `shrink`."""
     budget_share: float = Field(default=0.0, ge=0, le=1)
@@ -164,8 +164,7 @@ class SearchSettings(Settings):
     the supernet measures, and at 0 a score is that measure alone."""
     rank_by: Literal["score", "trend", "importance"] = "score"
     """What picks a stage's winner: its own score, a smooth fit to those of all candidates, or the
-    cut by importance, without a search. That is the default with `supernet.whole`, unless a
-    `strategy` or a `flops_exponent` is given."""
+    cut by importance of `supernet.whole`, without a search."""
     flops_exponent: float = Field(default=0.0, ge=-1, le=0)
     """w of the objective accuracy * (FLOPs / target)^w; EfficientNet's is -0.07. Unless it is 0,
     candidates may lie anywhere below the budget."""

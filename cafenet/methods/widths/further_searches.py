@@ -10,8 +10,9 @@ from cafenet.engine.writer import RunWriter
 from cafenet.errors import InputError
 from cafenet.hashing import digest
 from cafenet.methods.widths.searching import SearchResult
-from cafenet.recipes.reading import SCORING_KEYS, Flat, stored_settings, validate
+from cafenet.recipes.reading import Flat, stored_settings, validate
 from cafenet.recipes.schema import Recipe
+from cafenet.recipes.yielding import overridden
 from cafenet.runs import FORMAT
 from cafenet.runs.folder import FRONT, PROFILE, REPORT, SEARCH, RunFolder, search_home
 from cafenet.runs.migration import completed
@@ -38,10 +39,7 @@ class FurtherSearch:
             raise InputError(f"A further search has a single stage, so it takes no {unused[0]}.")
         # A new profile brings its own target, whatever the run's was.
         replaced = {"latency"} if "latency.profile" in settings else None
-        stored = stored_settings(run.model_dump(exclude=replaced))
-        if run.search.rank_by == "importance" and SCORING_KEYS & settings.keys():
-            stored["search.rank_by"] = "score"
-        recipe = validate(stored | settings)
+        recipe = validate(overridden(stored_settings(run.model_dump(exclude=replaced)), settings))
         if is_front and recipe.search.strategy == "greedy":
             raise InputError("Greedy slimming finds no front. Set another search.strategy.")
         identity = {

@@ -91,8 +91,10 @@ class Pipeline:
                     self.writer.write_json(WIDTHS, winners[-1]["widths"])
                 self.writer.write_json(STAGES, {"format": FORMAT, "stages": winners})
             winner = winners[stage.number - 1]
+            # A uniform finalist may be wider than what earlier stages left. It inherits nothing.
+            widths = {name: min(each, net.widest[name]) for name, each in winner["widths"].items()}
             # What is cut by importance is refitted, and so is not taken back.
-            return Choice(winner["widths"], winner["pattern"], 0 if judge else net.offset + 1)
+            return Choice(widths, winner["pattern"], 0 if judge else net.offset + 1)
 
         refit = judge.refit if judge else None
         net = descend(copy.deepcopy(self.net), self.stages, self.training, search, refit)
@@ -165,11 +167,13 @@ class Pipeline:
         if is_winner:
             return self.search_stages()[1].extract(widths)
         net = self.first_supernet()
-        scorer = self.scorer(net, self.recipe.search)
-        best = scorer.score(widths, scorer.batch_count, screening=False)
+        pattern = 0
+        if self.recipe.search.rank_by != "importance":
+            scorer = self.scorer(net, self.recipe.search)
+            pattern = scorer.score(widths, scorer.batch_count, screening=False).pattern
         if not (judge := self.training.judge):
-            return net.extract(widths, best.pattern)
-        narrow, cut = net.narrowed(net.width.atoms(widths, best.pattern), widths)
+            return net.extract(widths, pattern)
+        narrow, cut = net.narrowed(net.width.atoms(widths, pattern), widths)
         judge.refit(net, narrow, cut)
         return narrow.extract(widths)
 

@@ -84,6 +84,8 @@ class Search:
             )
             ranked = successive_halving(field, rounds, self._objective)
         result = self._result(ranked[0])
+        if settings.rank_by == "importance":
+            result["pattern"] = 0
         if trial and settings.trained_finalists:
             result = self._best_trained(ranked[: settings.trained_finalists], timing, trial)
         if timing:
@@ -145,7 +147,10 @@ class Search:
                 return {each: scores[each] for each in field}
             times += map(timing, best)
             excess = median(map(timing, best)) / limit
-            aim = aim.within(aim.limits | {"latency": max(least, aim.limits["latency"] / excess)})
+            # A lone cut may lie so far below the aim that a slightly lower one would repeat it.
+            is_lone = self._settings.rank_by == "importance"
+            lower = (aim.costs(best[0]) if is_lone else aim.limits)["latency"] / excess
+            aim = aim.within(aim.limits | {"latency": max(least, lower)})
         raise InputError(
             f"No candidate meets {limit:.4g} ms when it is timed; the fastest takes "
             f"{min(times):.4g} ms. The supernet is kept, so search it for more: "

@@ -1,10 +1,12 @@
 """The paper's training: each stage has new bins, a schedule of its own, and drawn widths."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
+from torch.nn.modules.batchnorm import _NormBase
 
 from cafenet.engine.optimizer import Optimizer
 from cafenet.engine.runtime import Runtime
@@ -83,13 +85,13 @@ class SupernetTraining:
         seed = derive_seed(recipe.seed, name)
         optimizer = partial(Optimizer, decay_unused=settings.decay_unused)
         trainer = Trainer(name, net, task, settings, seed, self.runtime, self.writer, optimizer)
+        is_replay = trainer.pace.is_over
         trainer.train(supernet_step(net, task, draw, narrowest, self.runtime.ranks, settings))
         if self.judge:
             with self.runtime.progress.task("Measuring importance", 1):
-                # A supernet's steps keep no running statistics.
-                task.recalibrate(net.model, _CALIBRATION_BATCHES)
+                self._measure_statistics(net, task)
                 self.judge.measure(net)
-                self.judge.sort(net)
+                self._sort_once(net, self.judge, f"order-{stage.number}", is_replay)
 
     @cached_property
     def judge(self) -> Judge | None:
@@ -101,6 +103,26 @@ class SupernetTraining:
 
     def follow(self, narrow: Supernet, cut: Cut) -> None:
         """The next stage starts a new optimizer."""
+
+    def _measure_statistics(self, net: Supernet, task: ImageTask) -> None:
+        """A supernet's steps keep none. Norms that the training left frozen keep theirs."""
+        with self.runtime.hardware.training(net.model):
+            frozen = [
+                (each, copy.deepcopy(each.state_dict()))
+                for each in net.model.modules()
+                if isinstance(each, _NormBase) and not each.training
+            ]
+        task.recalibrate(net.model, _CALIBRATION_BATCHES)
+        for norm, state in frozen:
+            norm.load_state_dict(state)
+
+    def _sort_once(self, net: Supernet, judge: Judge, name: str, is_replay: bool) -> None:
+        """Later checkpoints rely on this order, and another device may round otherwise."""
+        if is_replay and (stored := self.writer.load_checkpoint(name)[0]):
+            net.set_extra_state(stored["order"])
+        else:
+            judge.sort(net)
+            self.writer.save_checkpoint(name, {"order": net.get_extra_state()}, 0)
 
     def _sort_channels(self, net: Supernet, task: ImageTask) -> None:
         """All ranks take the first one's order, since their rounding may differ."""

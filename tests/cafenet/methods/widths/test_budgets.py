@@ -8,6 +8,7 @@ import pytest
 import cafenet
 import cafenet.engine.profiling
 from cafenet.runs.folder import CANDIDATES, METRICS, RunFolder
+from tests.cafenet.methods.widths.test_importance import BY_IMPORTANCE
 from tests.support import TINY, file_contents, read_json
 
 
@@ -58,26 +59,13 @@ def test_bins_follow_the_quantity_that_is_limited(stripes):
     assert bins("params=50%")[-2] < bins("flops=50%")[-2]
 
 
-@pytest.mark.parametrize("penalty", [1.0, 1.2])
+@pytest.mark.parametrize(("penalty", "settings"), [(1.0, ()), (1.2, ()), (1.2, BY_IMPORTANCE)])
 def test_a_latency_is_met_when_timed_also_where_the_profile_is_too_hopeful(
-    cli, clock, profile, stripes, penalty
+    cli, clock, profile, stripes, penalty, settings
 ):
     clock.penalty = penalty
-    assert (
-        cli(
-            "run",
-            TINY,
-            "--data",
-            stripes,
-            "--budget",
-            "latency=60%",
-            "--profile",
-            profile,
-            "--out",
-            "a",
-        ).status
-        == 0
-    )
+    options = ("--budget=latency=60%", "--profile", profile, *settings)
+    assert cli("run", TINY, "--data", stripes, *options, "--out", "a").status == 0
     limit = read_json("a/result.json")["budget"]["latency"]
     assert limit == pytest.approx(0.6 * clock.milliseconds(cafenet.create_model("vgg11@0.0625", 3)))
     assert 0.85 * limit < clock.milliseconds(cafenet.load("a")) * penalty <= limit

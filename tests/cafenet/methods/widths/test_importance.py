@@ -3,14 +3,22 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.utils.data import TensorDataset
 
 import cafenet
+from cafenet.methods import cell_search
+from cafenet.methods.request import Request
+from cafenet.methods.widths.searching import Search
+from cafenet.recipes.reading import validate
 from cafenet.runs.folder import CANDIDATES, RunFolder
 from experiments.kills import outcome_of
+from supernet.importance import Importance
 from tests.cafenet.methods.shrinking.test_planted_optima import error, with_copies
 from tests.cafenet.methods.widths.test_trained_weights import STILL, rows_kept
 from tests.support import TINY, mlp
+
+BY_IMPORTANCE = ("--set=supernet.whole=true", "--set=search.rank_by=importance")
 
 
 def run(model, data, settings, budget, network="searched"):
@@ -20,7 +28,7 @@ def run(model, data, settings, budget, network="searched"):
     return cafenet.load("a", model=model, network=network)
 
 
-@pytest.mark.parametrize(("offset", "rank_by"), [(0, "importance"), (1, "score")])
+@pytest.mark.parametrize(("offset", "rank_by"), [(1, "importance"), (1, "score")])
 def test_the_cut_finds_the_live_channels_between_the_bins(offset, rank_by, monkeypatch):
     monkeypatch.setattr(cafenet.Supernet, "sort_channels", lambda *_: None)
     model, inputs = mlp(8, 64, 64, 3), torch.randn(256, 8)
@@ -56,7 +64,7 @@ def test_only_the_widest_is_trained_and_the_commands_give_what_run_gives(
         return forward(net, inputs, widths, **options)
 
     monkeypatch.setattr(cafenet.Supernet, "forward", noted)
-    options = (TINY, "--data", stripes, "--set=supernet.whole=true", "--set=retrain.inherit=true")
+    options = (TINY, "--data", stripes, *BY_IMPORTANCE, "--set=retrain.inherit=true")
     assert cli("run", *options, "--out", "once").status == 0
     assert is_widest == [True] * 9
     assert cli("train", *options, "--out", "steps").status == 0
@@ -68,18 +76,72 @@ def test_candidates_are_scored_only_on_request(cli, stripes):
     def scored(name):
         return {tuple(line["widths"].values()) for line in RunFolder(name).lines(CANDIDATES)}
 
-    options = (TINY, "--data", stripes, "--set=supernet.whole=true", "--set=search.stages=1")
+    options = (TINY, "--data", stripes, *BY_IMPORTANCE, "--set=search.stages=1")
     for out, asked in (("cut", ()), ("random", ("--set=search.strategy=random",))):
-        assert cli("train", *options, *asked, "--out", out).status == cli("search", out).status == 0
+        assert cli("train", *options, "--out", out).status == cli("search", out, *asked).status == 0
     assert len(scored("cut")) == 1
     assert scored("cut") < scored("random")
-    further = ("--budget=30%", "--set=search.strategy=random")
+    further = ("--budget=30%", "--set=search.population=3")
     assert cli("search", "cut", *further).status == cli("search", "cut", "--front").status == 0
     assert len(scored("cut/searches/flops-30pct")) > 1
 
 
-def test_a_cut_by_importance_is_refused_where_it_would_ignore_a_setting(cli, run_copy, stripes):
-    asked = "--set=search.rank_by=importance"
-    assert cli("search", run_copy, asked, "--budget=30%").refuses("supernet.whole=true")
-    options = (TINY, "--data", stripes, "--set=supernet.whole=true", asked)
+@pytest.mark.parametrize(
+    ("given", "whole", "rank_by"),
+    [
+        ({"retrain.epochs": 1}, True, "importance"),
+        ({"search.strategy": "greedy"}, True, "score"),
+        ({"search.flops_exponent": -0.07}, True, "score"),
+        ({"search.trained_finalists": 2}, True, "score"),
+        ({"search.generations": 9, "search.rank_by": "importance"}, True, "importance"),
+        ({"supernet.sandwich": True}, False, "score"),
+        ({"supernet.whole": False}, False, "score"),
+    ],
+    ids=str,
+)
+def test_the_bundled_recipe_gives_way_to_a_setting_that_it_would_ignore(given, whole, rank_by):
+    recipe = validate(Request(given).with_recipe("cifar10-quick").settings())
+    assert (recipe.supernet.whole, recipe.search.rank_by) == (whole, rank_by)
+
+
+def test_the_bundled_recipe_still_serves_a_cell_search():
+    request = Request({}, preset=cell_search.DEFAULTS).with_recipe("cifar10-quick")
+    assert validate(request.settings()).search.strategy == "controller"
+
+
+def test_the_users_own_settings_are_refused_where_one_would_be_ignored(cli, run_copy, stripes):
+    assert cli("search", run_copy, BY_IMPORTANCE[1], "--budget=30%").refuses("supernet.whole=true")
+    options = (TINY, "--data", stripes, *BY_IMPORTANCE)
     assert cli("run", *options, "--set=search.strategy=greedy").refuses("search.rank_by=score")
+    assert cli("run", *options, "--set=supernet.sandwich=true").refuses("supernet.whole=false")
+
+
+def test_a_run_continues_where_the_importance_comes_out_otherwise(cli, stripes, monkeypatch):
+    options = (TINY, "--data", stripes, *BY_IMPORTANCE, "--set=retrain.inherit=true")
+    assert cli("train", *options, "--out", "a").status == cli("search", "a").status == 0
+    backwards = property(lambda importance: [each.order[::-1] for each in importance.ranked])
+    monkeypatch.setattr(Importance, "orders", backwards)
+    assert cli("retrain", "a").status == 0
+
+
+def test_a_frozen_norm_keeps_its_statistics():
+    model, inputs = mlp(8, 32, 3).insert(0, nn.BatchNorm1d(8)), 3 + torch.randn(64, 8)
+    model[0].requires_grad_(False)
+    small = run(model, TensorDataset(inputs, inputs[:, :3]), {"space.offset": 0}, "60%")
+    assert not small[0].running_mean.any()
+
+
+def test_a_uniform_finalist_may_be_wider_than_the_last_supernet(cli, stripes, monkeypatch):
+    winner = Search.winner
+
+    def first_narrow(search, title, uniform, *starts, **options):
+        found = winner(search, title, uniform, *starts, **options)
+        if starts:
+            return found | {"widths": uniform}
+        return found | {"widths": uniform | dict([min(found["widths"].items())])}
+
+    monkeypatch.setattr(Search, "winner", first_narrow)
+    options = (TINY, "--data", stripes, *BY_IMPORTANCE, "--out", "a")
+    assert cli("train", *options).status == cli("search", "a").status == 0
+    first, last = (each["widths"] for each in RunFolder("a").stages())
+    assert first != last
