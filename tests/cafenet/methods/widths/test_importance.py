@@ -21,11 +21,11 @@ from tests.support import TINY, mlp
 BY_IMPORTANCE = ("--set=supernet.whole=true", "--set=search.rank_by=importance")
 
 
-def run(model, data, settings, budget, network="searched"):
+def run(model, data, settings, budget):
     options = {"weights": "pretrained", "loss": F.mse_loss, "budget": budget, "quiet": True}
     still = STILL | {"retrain": {"epochs": 1, "lr": 1e-12}, "supernet.whole": True}
     cafenet.run(model=model, data=(data, data), out="a", settings=still | settings, **options)
-    return cafenet.load("a", model=model, network=network)
+    return cafenet.load("a", model=model)
 
 
 @pytest.mark.parametrize(("offset", "rank_by"), [(1, "importance"), (1, "score")])
@@ -44,13 +44,17 @@ def test_the_cut_finds_the_live_channels_between_the_bins(offset, rank_by, monke
     torch.testing.assert_close(small(inputs), model(inputs), rtol=1e-3, atol=1e-3)
 
 
-def test_the_winner_and_the_uniform_network_absorb_the_channels_that_they_lose():
+def test_the_winner_and_any_other_widths_absorb_the_channels_that_they_lose():
     model, inputs = mlp(8, 32, 3), torch.randn(512, 8)
     with_copies(model[0], model[2])
     outputs = model(inputs).detach()
     data = TensorDataset(inputs, outputs + 0.1 * outputs.std() * torch.randn_like(outputs))
-    for network in ("searched", "uniform"):
-        assert error(run(model, data, {"space.offset": 0}, "50%", network), model, inputs) < 0.05
+    assert error(run(model, data, {"space.offset": 0}, "50%"), model, inputs) < 0.05
+    given = {"model": model, "data": (data, data), "loss": F.mse_loss, "quiet": True}
+    (name,) = cafenet.retrain("a", widths={"0": 24}, **given)["others"]
+    other = cafenet.load("a", model=model, network=name)
+    assert other[0].out_features == 24
+    assert error(other, model, inputs) < 0.05
 
 
 def test_only_the_widest_is_trained_and_the_commands_give_what_run_gives(
