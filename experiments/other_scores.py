@@ -8,16 +8,15 @@ from statistics import fmean
 
 import numpy as np
 import torch
-from torch import nn
 
 from cafenet.engine.steps import PlainStep, Step
 from cafenet.engine.trainer import Trainer
 from cafenet.methods.widths.pipeline import Pipeline
 from cafenet.methods.widths.supernet_training import width_sampler
 from cafenet.tasks.images.task import ImageTask
+from cafenet.tasks.probing import probes_of
 from cafenet.tasks.task import Batch
 from supernet.dimensions import Widths
-from supernet.importance import Probe
 from supernet.losses import estimate_losses
 from supernet.network import Supernet
 
@@ -76,12 +75,10 @@ def by_importance(pipeline: Pipeline) -> Score:
     net = copy.deepcopy(pipeline.net)
     task = pipeline.tasks.for_search(pipeline.recipe.supernet, pipeline.recipe.search)
     _train(pipeline, net, task, PlainStep(net.model, task)).recalibrate_batch_norm(net.model)
-
-    def loss(batch: Batch, model: nn.Module) -> torch.Tensor:
-        return task.forward(model, batch).loss
-
-    batches = task.batcher.plain(task.train.drawn(_IMPORTANCE_IMAGES), task.validation_batch_size)
-    probes = [Probe(partial(loss, batch), len(batch[1])) for batch in batches]
+    drawn = task.train.drawn(_IMPORTANCE_IMAGES)
+    batches = list(task.batcher.plain(drawn, task.validation_batch_size))
+    sizes = [len(labels) for _, labels in batches]
+    probes = probes_of(task.forward, batches, sizes, of_outputs=False)
     with pipeline.runtime.hardware.quick_products():
         losses = estimate_losses(net.eval(), probes).losses(net.space(), {})
     lost = {

@@ -16,7 +16,7 @@ from supernet.space import SearchSpace
 
 @dataclass
 class Judge:
-    """All goes by the last `measure`. The first rank decides, since each rounds otherwise."""
+    """All goes by the last `measure`. The first rank sorts, since each rounds otherwise."""
 
     task: ProbedTask
     refit_passes: int
@@ -40,8 +40,8 @@ class Judge:
         net.width.reorder(self.runtime.ranks.from_leader(lambda: orders))
 
     def losses(self, space: SearchSpace, weights: Mapping[str, float]) -> Losses:
-        """Of the sorted network's widths. `weights` say what they count for, by dimension."""
-        return self.runtime.ranks.from_leader(lambda: self._estimates.losses(space, weights))
+        """This rank's own, of the sorted network's widths. `weights` are by dimension."""
+        return self._estimates.losses(space, weights)
 
     def refit(self, wide: Supernet, narrow: Supernet, cut: Cut) -> None:
         if self.refit_passes:

@@ -26,10 +26,8 @@ def overridden(recipe: Flat, given: Flat) -> Flat:
     if recipe.get("supernet.whole") and _OF_DRAWN_WIDTHS & given.keys():
         recipe["supernet.whole"] = False
     is_drawn = not (recipe | given).get("supernet.whole")
-    is_scored = _OF_SCORES & given.keys() or recipe.get("search.strategy") not in (
-        None,
-        "evolution",
-    )
+    has_own_strategy = recipe.get("search.strategy", "evolution") != "evolution"
+    is_scored = has_own_strategy or _OF_SCORES & given.keys()
     if recipe.get("search.rank_by") == "importance" and (is_drawn or is_scored):
         recipe["search.rank_by"] = "score"
     return recipe | given

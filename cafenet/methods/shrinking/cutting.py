@@ -85,5 +85,7 @@ class Cutter(Judge):
         """By what was last measured."""
         self.sort(net)
         space = net.space(self.min_ratio)
-        losses = self.losses(space, self.weights(stage))
-        return Choice(self.runtime.ranks.from_leader(lambda: self.choose(space, stage, losses)))
+        widths = self.runtime.ranks.from_leader(
+            lambda: self.choose(space, stage, self.losses(space, self.weights(stage)))
+        )
+        return Choice(widths)

@@ -202,7 +202,7 @@ class Pipeline:
             derive_seed(seed, "search", stage),
             log,
             progress,
-            judge.losses(space, {}) if judge else None,
+            self.runtime.ranks.from_leader(partial(judge.losses, space, {})) if judge else None,
         )
 
     def _stage_winner(self, net: Supernet, stage: Stage, last: list[SearchResult]) -> SearchResult:

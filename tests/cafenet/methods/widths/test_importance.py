@@ -28,14 +28,14 @@ def run(model, data, settings, budget):
     return cafenet.load("a", model=model)
 
 
-@pytest.mark.parametrize(("offset", "rank_by"), [(1, "importance"), (1, "score")])
-def test_the_cut_finds_the_live_channels_between_the_bins(offset, rank_by, monkeypatch):
+@pytest.mark.parametrize("rank_by", ["importance", "score"])
+def test_the_cut_finds_the_live_channels_between_the_bins(rank_by, monkeypatch):
     monkeypatch.setattr(cafenet.Supernet, "sort_channels", lambda *_: None)
     model, inputs = mlp(8, 64, 64, 3), torch.randn(256, 8)
     model[2].weight.data[:, :56] = 0
     outputs = model(inputs).detach()
     data = TensorDataset(inputs, outputs + 0.01 * outputs.std() * torch.randn_like(outputs))
-    settings = {"space.offset": offset, "search.first_bin_size": 16.0, "search.last_bin_size": 16.0}
+    settings = {"space.offset": 1, "search.first_bin_size": 16.0, "search.last_bin_size": 16.0}
     # The FLOPs of the widths 8 and 64.
     small = run(
         model, data, settings | {"space.min_ratio": 0.0, "search.rank_by": rank_by}, "0.768k"
