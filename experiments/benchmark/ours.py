@@ -35,6 +35,7 @@ VARIANTS = {
     "no-limit": Variant(time_share=None),
     # Not `baseline=True`, under which two networks would share one time limit.
     "uniform": Variant({"shrink.allocation": "uniform", "space.dimensions": ["width", "heads"]}),
+    "refit": Variant({"shrink.refit_passes": 1}),
     "no-refit": Variant({"shrink.refit_passes": 0}),
     "gradual": Variant({"shrink.stages": 3}),
     "no-depth": Variant({"space.dimensions": ["width", "heads"]}),

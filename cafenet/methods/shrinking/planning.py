@@ -11,8 +11,9 @@ from cafenet.methods.results import timing_seconds
 from cafenet.methods.shrinking.clock import Durations, Timetable
 from cafenet.methods.shrinking.cutting import Allocator
 from cafenet.methods.shrinking.descent import Descent
-from cafenet.methods.shrinking.settings import stages_to_budget
+from cafenet.methods.shrinking.settings import has_batch_norm, stages_to_budget
 from cafenet.methods.shrinking.trial_cut import CutSeconds, Timings, time_a_cut
+from cafenet.recipes.schema import MAX_EPOCHS
 from cafenet.tasks.objective import widened
 
 # Estimates err to both sides.
@@ -24,6 +25,7 @@ _CUTS_WITHIN_A_DROP = 8
 _MARGIN = 1.25
 # Later cuts, and the last evaluation, are of a smaller model.
 _SMALLER = 0.7
+_STEPS_THAT_REPAIR = 80
 
 _REPORT_SECONDS = 0.5
 _SETTINGS = {
@@ -53,8 +55,13 @@ class Planner:
         """
         task, recipe, ranks = descent.task, descent.recipe, descent.runtime.ranks
         call = Countdown(_AIMED_SHARE * (recipe.shrink.time_limit or 0), self.started)
+
+        def needs_refit(step_seconds: float) -> bool:
+            is_short = call.left() / self.networks < _STEPS_THAT_REPAIR * step_seconds
+            return is_short or _SETTINGS["refit_passes"] in given or not _training_repairs(descent)
+
         with descent.runtime.progress.task("Timing a cut", 1):
-            cut = time_a_cut(descent, allocate)
+            cut = time_a_cut(descent, allocate, needs_refit)
         plan, durations = ranks.from_leader(lambda: self._plan(descent, cut, call.left(), given))
         if (batches := plan.pop("batches")) < len(task.sample):
             # A resumed run finds its batches again from this number, by the first one's size.
@@ -76,7 +83,7 @@ class Planner:
             settings.max_drop is not None,
         )
         plan = {
-            "refit_passes": settings.refit_passes or 0,
+            "refit_passes": (settings.refit_passes or 0) * cut.has_refit,
             "batches": len(descent.task.sample),
             "stages": settings.stages or _CUTS_WITHIN_A_DROP,
         }
@@ -106,6 +113,18 @@ class Planner:
             timing_seconds(self.has_profile), timed * least_timing_seconds(seconds["pass"])
         )
         return timed * seconds["preparing"] + timing + _REPORT_SECONDS * has_report
+
+
+def _training_repairs(descent: Descent) -> bool:
+    """At our rates for batch norm, it soon does all that a refit would."""
+    settings = descent.recipe.shrink
+    return (
+        settings.epochs == MAX_EPOCHS
+        and settings.max_drop is None
+        and bool(settings.kernel_lr and not descent.optimizer)
+        and has_batch_norm(descent.net)
+        and all(each.requires_grad for each in descent.net.model.parameters())
+    )
 
 
 def _for_cuts(descent: Descent, cut: CutSeconds, available: float) -> float:

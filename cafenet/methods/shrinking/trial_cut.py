@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -51,6 +51,7 @@ class CutSeconds:
     """For each batch, like the next two. It is about a step of training."""
     first_refit_pass: float
     further_refit_pass: float
+    has_refit: bool
 
     def total(self, batches: int, refit_passes: int) -> float:
         refit = self.first_refit_pass + max(0, refit_passes - 1) * self.further_refit_pass
@@ -66,27 +67,32 @@ class _TimedTask(LoaderTask):
             return super().forward(model, batch)
 
 
-def time_a_cut(descent: Descent, allocate: Allocator) -> CutSeconds:
-    """It goes half of the way to the budget, and is thrown away."""
+def time_a_cut(
+    descent: Descent, allocate: Allocator, needs_refit: Callable[[float], bool]
+) -> CutSeconds:
+    """It goes half of the way to the budget, and is thrown away.
+
+    `needs_refit` is told the seconds of a step, so that no refit is tried in vain.
+    """
     net, constraints, timings = descent.net, descent.constraints, Timings()
     parts = {each.name: getattr(descent.task, each.name) for each in fields(descent.task)}
     task = replace(_TimedTask(**parts, timings=timings), sample=descent.task.sample[:1])
     quiet = replace(descent.runtime, progress=Progress(quiet=True))
     cutter = replace(descent, task=task, runtime=quiet).cutter(by_importance(allocate, constraints))
-    cutter.refit_passes = min(1, cutter.refit_passes)
     widest = constraints.costs(list(net.widest.values()))
     with timings.of("importance"):
         cutter.measure(net)
+    seconds, importance = timings.seconds, timings.seconds["importance"]
+    cutter.refit_passes = min(cutter.refit_passes, int(needs_refit(importance)))
     with timings.of("choice"):
         choice = cutter.chosen(net, geometric_stages(widest, constraints.limits, 2)[0])
-    timings.seconds["forward"] = 0
+    seconds["forward"] = 0
     with timings.of("cutting"):
         narrow, cut = net.narrowed(net.width.atoms_around(*choice), choice.widths)
         cutter.refit(net, narrow, cut)
-    seconds, importance = timings.seconds, timings.seconds["importance"]
     # A forward pass is a third of a gradient. The refit takes one to find its layers, and each
     # further pass takes the wide and the narrow model half of the way, on average.
     forward = min(importance, seconds["forward"]) / 3
     per_batch = seconds["forward"] - forward
     fixed = seconds["choice"] + seconds["cutting"] - per_batch
-    return CutSeconds(fixed, importance, per_batch, forward)
+    return CutSeconds(fixed, importance, per_batch, forward, bool(cutter.refit_passes))

@@ -33,12 +33,12 @@ class WorkClock:
             share = len(outputs) / 32 * layer.weight.numel() / WEIGHTS
             self.now += self.slowness * share * (3 if outputs.requires_grad else 1)
 
-    def timed(self, train=TRAIN, val=TRAIN[:2], **options):
+    def timed(self, train=TRAIN, val=TRAIN[:2], build=lambda: mlp(8, 64, 64, 3), **options):
         """The result of a call, and its seconds."""
         started = self.now
         self.rates.clear()
         torch.manual_seed(0)
-        result = shrink(mlp(8, 64, 64, 3), train, val, **{"epochs": None} | options)
+        result = shrink(build(), train, val, **{"epochs": None} | options)
         return result, self.now - started
 
 
@@ -119,6 +119,41 @@ def test_without_training_the_cuts_are_fitted_to_the_limit(clock):
     assert 0.6 < seconds / (needed / 2) < 1.03
     assert result.small.flops <= WEIGHTS / 2
     assert not clock.rates
+
+
+def normed():
+    return mlp(8, 64, 64, 3).insert(1, nn.BatchNorm1d(64))
+
+
+def partly_frozen():
+    model = normed()
+    model[-1].requires_grad_(False)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("options", "refit_passes"),
+    [
+        ({}, 0),
+        ({"time_limit": 200}, 1),
+        ({"baseline": True}, 1),
+        ({"epochs": 1}, 1),
+        ({"max_drop": 100}, 1),
+        ({"build": partly_frozen}, 1),
+        ({"build": lambda: mlp(8, 64, 64, 3), "settings": {"shrink.kernel_lr": 0.01}}, 1),
+        ({"optimizer": torch.optim.Adam}, 1),
+        ({"settings": {"shrink.lr": 1e-5}}, 1),
+        ({"settings": {"shrink.refit_passes": 2}}, 2),
+    ],
+)
+def test_only_a_training_that_repairs_the_cut_gets_the_time_of_the_refit(
+    clock, options, refit_passes, monkeypatch
+):
+    refits = []
+    monkeypatch.setattr("cafenet.methods.judging.refit", lambda *arguments: refits.append(True))
+    clock.timed(**{"time_limit": 400, "build": normed, "out": "run"} | options)
+    assert plan_in("run")["refit_passes"] == refit_passes
+    assert bool(refits) == bool(refit_passes)
 
 
 def test_work_that_no_number_of_batches_changes_leaves_the_batches_their_share(clock, monkeypatch):
