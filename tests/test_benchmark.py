@@ -206,8 +206,10 @@ def test_a_part_is_shown_by_its_gain_and_the_error_of_that(stated):
         return stated["d"]["methods"][0] | own
 
     methods = [scored("no-refit", [70, 73, 76]), scored("ours", [74, 76]), scored("one", [75.5])]
+    methods += [scored("ours, seed=1", [60]), scored("one, seed=1", [62])]
     page = table.as_markdown("d", stated["d"] | {"original": methods[0], "methods": methods})
     assert "| no-refit | 25% | 73.00 ± 3.00 | -2.00 ± 2.00 |" in page
     assert "| ours | 25% | 75.00 ± 1.41 |  |" in page
+    assert "| one, seed=1 | 25% | 62.00 | +2.00 |" in page
     assert "| one | 25% | 75.50 | +0.50 |" in page
     assert "original" not in page

@@ -121,8 +121,9 @@ def _scores(summary: Summary) -> list[str]:
 
 
 def _gain(method: Summary, methods: list[Summary]) -> str:
-    """Over `ours`, with the standard error of that difference."""
-    key = ("ours", method["percent"], method["epochs"])
+    """Over `ours` with the same `--set`, with the standard error of that difference."""
+    _, *overrides = method["method"].split(", ")
+    key = (", ".join(["ours", *overrides]), method["percent"], method["epochs"])
     ours = [each for each in methods if (each["method"], each["percent"], each["epochs"]) == key]
     if ours in ([], [method]):
         return ""
