@@ -74,15 +74,6 @@ def cifar_subset(source: str, work: Path, train: int, test: int = 10_000) -> Pat
     return path
 
 
-def held_out_cifar(source: str, work: Path, train: int) -> Path:
-    """Training images alone, with 10,000 as the test part, for choosing among settings."""
-    path = work / f"cifar10-{train}-held-out.npz"
-    if not path.exists():
-        rest, held_out = load_data(source, Recipe(), Progress()).train.split(10_000, seed=1)
-        _save_npz(path, rest.split(train, seed=0)[1] if train < len(rest) else rest, held_out)
-    return path
-
-
 def _save_npz(path: Path, train: Split, test: Split) -> None:
     (x_train, y_train), (x_test, y_test) = train.sample(len(train)), test.sample(len(test))
     content = io.BytesIO()
