@@ -26,7 +26,8 @@ class Batcher:
     def normalise(self, inputs: torch.Tensor) -> torch.Tensor:
         inputs = sent(inputs, self.device)
         if inputs.dtype == torch.uint8:
-            inputs = torch.addcmul(self._shift, inputs.float(), self._scale).permute(0, 3, 1, 2)
+            # `shrink` knows its data by these bits, and addcmul rounds by the processor.
+            inputs = inputs.float().mul_(self._scale).add_(self._shift).permute(0, 3, 1, 2)
         return inputs.contiguous(memory_format=self._memory_format) if inputs.ndim == 4 else inputs
 
     def example(self, part: Split) -> torch.Tensor:

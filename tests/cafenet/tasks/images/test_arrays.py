@@ -116,3 +116,11 @@ def test_large_grey_images_suit_the_default_model():
     np.savez("grey.npz", x=stripe_images(15, side=72)[0][..., 0], y=LABELS[:15])
     recipe, data = Request({"data": "grey.npz"}).load(Progress(quiet=True))
     assert (recipe.model, data.shape) == ("torchvision:resnet18", (3, 72, 72))
+
+
+def test_normalised_pixels_round_as_on_a_processor_without_fused_products():
+    pixels = np.arange(256, dtype=np.uint8).reshape(1, 16, 16, 1)
+    scale = 1 / (255 * np.float32(0.3))
+    expected = pixels * scale + -255 * np.float32(0.4) * scale
+    normalised = Batcher([0.4], [0.3], torch.device("cpu")).normalise(torch.tensor(pixels))
+    assert normalised.flatten().tolist() == expected.flatten().tolist()
