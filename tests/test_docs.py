@@ -93,6 +93,11 @@ def test_the_page_on_shrinking_runs(capsys):
     assert names["small"][0].out_features == 128
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
 def test_the_recipe_reference_is_current():
     assert PAGE.read_text() == reference(), "Run python -m experiments.recipe_reference"
 
@@ -101,5 +106,7 @@ def test_the_recipe_reference_is_current():
     "page", [ROOT / "README.md", *(ROOT / "docs").glob("*.md")], ids=lambda page: page.name
 )
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
