@@ -25,7 +25,7 @@ _CUTS_WITHIN_A_DROP = 8
 _MARGIN = 1.25
 # Later cuts, and the last evaluation, are of a smaller model.
 _SMALLER = 0.7
-_STEPS_THAT_REPAIR = 80
+_UPDATES_THAT_REPAIR = 80
 
 _REPORT_SECONDS = 0.5
 _SETTINGS = {
@@ -57,8 +57,9 @@ class Planner:
         call = Countdown(_AIMED_SHARE * (recipe.shrink.time_limit or 0), self.started)
 
         def needs_refit(step_seconds: float) -> bool:
-            is_short = call.left() / self.networks < _STEPS_THAT_REPAIR * step_seconds
-            return is_short or _SETTINGS["refit_passes"] in given or not _training_repairs(descent)
+            repair = _UPDATES_THAT_REPAIR * recipe.shrink.accumulate * step_seconds
+            is_short = self._available(descent, call.left()) < repair
+            return is_short or not _training_repairs(descent, given)
 
         with descent.runtime.progress.task("Timing a cut", 1):
             cut = time_a_cut(descent, allocate, needs_refit)
@@ -91,8 +92,7 @@ class Planner:
         def cuts(stages: int) -> float:
             return cut.total(plan["batches"], plan["refit_passes"]) * (1 + _SMALLER * (stages - 1))
 
-        wrap_up = self._wrap_up(bool(descent.writer))
-        available = (left - wrap_up) / self.networks - model - reading
+        available = self._available(descent, left)
         allowed = _for_cuts(descent, cut, available)
         between = has_drop * (plan["stages"] - 1) * (_SMALLER * model + reading)
         free = [key for key, setting in _SETTINGS.items() if setting not in given]
@@ -105,23 +105,28 @@ class Planner:
         lacking = self.networks * (cuts(fewest if has_drop else plan["stages"]) - available)
         if lacking > 0 and not self.is_resumed:
             raise _too_short(settings.time_limit or 0, lacking, given)
-        return plan, Durations(cuts(1), model, reading, wrap_up)
+        return plan, Durations(cuts(1), model, reading, self._wrap_up(descent))
 
-    def _wrap_up(self, has_report: bool) -> float:
+    def _available(self, descent: Descent, left: float) -> float:
+        """For the cuts and the training of one network."""
+        return (left - self._wrap_up(descent)) / self.networks - self.timings.seconds["evaluation"]
+
+    def _wrap_up(self, descent: Descent) -> float:
         seconds, timed = self.timings.seconds, 1 + _SMALLER * self.networks
         timing = max(
             timing_seconds(self.has_profile), timed * least_timing_seconds(seconds["pass"])
         )
-        return timed * seconds["preparing"] + timing + _REPORT_SECONDS * has_report
+        return timed * seconds["preparing"] + timing + _REPORT_SECONDS * bool(descent.writer)
 
 
-def _training_repairs(descent: Descent) -> bool:
+def _training_repairs(descent: Descent, given: Collection[str]) -> bool:
     """At our rates for batch norm, it soon does all that a refit would."""
     settings = descent.recipe.shrink
     return (
         settings.epochs == MAX_EPOCHS
         and settings.max_drop is None
-        and bool(settings.kernel_lr and not descent.optimizer)
+        and not descent.optimizer
+        and {"shrink.lr", "shrink.kernel_lr", _SETTINGS["refit_passes"]}.isdisjoint(given)
         and has_batch_norm(descent.net)
         and all(each.requires_grad for each in descent.net.model.parameters())
     )
