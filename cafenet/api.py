@@ -20,6 +20,7 @@ from cafenet.files import user_path
 from cafenet.methods.plans import announce_shrinking
 from cafenet.methods.request import Request
 from cafenet.methods.shrinking.arguments import Arguments
+from cafenet.methods.shrinking.begun import keep_classifier
 from cafenet.methods.shrinking.named import Named
 from cafenet.methods.shrinking.opening import open_shrinker
 from cafenet.methods.shrinking.within_drop import check_direction
@@ -111,7 +112,8 @@ def shrunk(
     """`named` is what the command knows beyond the arguments."""
     check_direction(arguments)
     with open_shrinker(arguments, folder, baseline, quiet) as shrinker:
-        if named:
+        if named and shrinker.writer:
+            keep_classifier(shrinker.writer, named.classifier)
             check_test_set(named, shrinker.descent.task)
         announce_shrinking(shrinker.descent, baseline)
         result = exportable(shrinker.run(), shrinker, named)

@@ -44,12 +44,10 @@ def latency_overrides(**options: Any) -> Flat:
 def shrink(given: Flat, out: Path | None, baseline: bool, exports: list[Path]) -> None:
     for path in exports:
         check_destination(path)
-    named = named_arguments(given, Progress(quiet=not is_leader()))
-    usual = default_out(None, given.get("data") or named.reading["data"])
-    folder = RunFolder(out or usual.with_name(f"{usual.name}-shrink"))
-    result = api.shrunk(named.arguments, folder, baseline, named=named)
+    named = named_arguments(given, Progress(quiet=not is_leader()), out)
+    result = api.shrunk(named.arguments, named.folder, baseline, named=named)
     if is_leader():
-        print(f"{result}\n\nFLOPs are multiply-adds. The report is {folder.path / REPORT}")
+        print(f"{result}\n\nFLOPs are multiply-adds. The report is {named.folder.path / REPORT}")
         for path in exports:
             print(result.export(path))
 

@@ -37,7 +37,8 @@ def complete(
     before, data, folder = writer.read(RunFolder.result) or {}, named.data, RunFolder(writer.path)
     is_accuracy = before["metric_is_default"] and before["metric"] == "accuracy"
     key = "test_accuracy" if is_accuracy else "test_metric"
-    stored = before | named.card | {"images": named.reading, "has_test_set": data.test is not None}
+    images = named.arguments.reading.get("settings", {})
+    stored = before | named.card | {"images": images, "has_test_set": data.test is not None}
     for role, network in networks.items():
         if role != "base":
             known = {name: cards[role][name] for name in named.card}

@@ -1,4 +1,5 @@
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -114,6 +115,33 @@ def test_own_weights_get_a_warning_unless_their_normalisation_is_given(stripes, 
     assert not recwarn
     with pytest.warns(UserWarning, match="set images.mean"):
         named_arguments(given, Progress(quiet=True))
+
+
+@pytest.fixture
+def of_other_classes(stripes):
+    torch.save(cafenet.create_model("vgg11@0.0625", 2).state_dict(), "weights.pt")
+    model = ("--model=vgg11@0.0625", "--weights=weights.pt")
+    return "shrink", *model, "--data", stripes, "--budget=50%", "--out=a", *QUICKLY
+
+
+def test_a_run_keeps_its_new_classifier_and_how_it_read_its_images(
+    cli, of_other_classes, monkeypatch
+):
+    at_first = ("--seed=3", "--set=shrink.batch_size=12", "--set=images.mean=[0.1, 0.2, 0.3]")
+    assert cli(*of_other_classes, *at_first).status == 0
+    monkeypatch.delattr("cafenet.methods.shrinking.named.fit_on_features")
+    assert "is finished" in cli(*of_other_classes).err
+    assert cli(*of_other_classes, "--set=shrink.batch_size=16").refuses("the data")
+
+
+def test_the_fit_of_a_new_classifier_counts_towards_the_time_limit(
+    cli, of_other_classes, monkeypatch
+):
+    fits, real = [], time.perf_counter
+    monkeypatch.setattr("time.perf_counter", lambda: real() + 3600 * len(fits))
+    fit = "cafenet.methods.shrinking.named.fit_on_features"
+    monkeypatch.setattr(fit, lambda *_: fits.append(True))
+    assert cli(*of_other_classes, "--time-limit=50m").refuses("too short")
 
 
 def test_run_skips_the_baseline_and_measures_an_original_that_came_trained(cli, finished, stripes):

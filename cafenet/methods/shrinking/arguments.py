@@ -1,6 +1,6 @@
 """From the arguments of `shrink` to loaders and copies. What cannot be right is refused."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -30,6 +30,10 @@ class Arguments:
     evaluate: Evaluate | None
     optimizer: OptimizerFactory | None
     settings: Flat
+    reading: dict[str, Any] = field(default_factory=dict)
+    """Where CafeNet made the loaders, what it needs to make them again."""
+    seconds_spent: float = 0
+    """On the model so far. They count towards a time limit."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, nn.Module):

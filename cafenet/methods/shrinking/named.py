@@ -1,23 +1,28 @@
 """From the model and the data that `cafenet shrink` names to the arguments of `shrink`."""
 
+import time
 import warnings
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from cafenet.engine.hardware import Hardware
+from cafenet.engine.runtime import Runtime
+from cafenet.engine.writer import Tensors
 from cafenet.errors import InputError
 from cafenet.methods.request import Request
 from cafenet.methods.shrinking.arguments import Arguments
+from cafenet.methods.shrinking.begun import IMAGE_SECTIONS, Begun, settings_as_begun
 from cafenet.progress import Progress
 from cafenet.recipes.reading import Flat, flatten, validate_as
 from cafenet.recipes.schema import Recipe, ShrinkRecipe
+from cafenet.runs.folder import RunFolder, default_out
 from cafenet.tasks.images.linear_probe import fit_on_features
 from cafenet.tasks.images.loaders import PlainBatches, TrainingBatches
-from cafenet.tasks.images.preparing import starting_model
-from cafenet.tasks.images.sets import Data
+from cafenet.tasks.images.preparing import recipe_and_data, starting_model
+from cafenet.tasks.images.sets import Data, Split
 from cafenet.tasks.images.task import ImageTasks
 from cafenet.tasks.loaders.data_file import UserData, is_data_file, read_data_file
 from cafenet.tasks.loaders.loader import Loader
@@ -33,7 +38,6 @@ from cafenet.zoo.trained import (
 )
 from cafenet.zoo.weights import PRETRAINED, hub_resizing
 
-_IMAGE_SECTIONS = ("images.", "augment.")
 _USUAL_BATCH_SIZE = 64
 _PROBED_IMAGES = 5_000
 _PROBED_IMAGES_PER_CLASS = 20
@@ -45,17 +49,18 @@ class Named:
     data: UserData
     card: dict[str, Any]
     """What `shrink` cannot see of the model and its inputs: its name, classes and preprocessing."""
-    reading: dict[str, Any] = field(default_factory=dict)
-    """The `data` that CafeNet read, and the settings of its images."""
+    folder: RunFolder
+    classifier: Tensors = field(default_factory=dict)
+    """The last layer, where it was fitted to new classes."""
 
 
-def named_arguments(given: Flat, progress: Progress) -> Named:
+def named_arguments(given: Flat, progress: Progress, out: Path | None = None) -> Named:
     """`given` has `model`, `weights` and `data`, beside the settings of images and of `shrink`."""
     settings = dict(given)
     model, weights, source = (settings.pop(key, None) for key in ("model", "weights", "data"))
     if not model:
         raise InputError("Give --model: a finished run, or a model's name beside --weights.")
-    of_images = {key: settings.pop(key) for key in given if key.startswith(_IMAGE_SECTIONS)}
+    of_images = {key: settings.pop(key) for key in given if key.startswith(IMAGE_SECTIONS)}
     asked = validate_as(ShrinkRecipe, settings)
     run = network_of_run(str(model), weights and str(weights))
     if run and "resized_from" in run.card["input"] and not _resizes(run, source):
@@ -67,9 +72,13 @@ def named_arguments(given: Flat, progress: Progress) -> Named:
     weights = PRETRAINED if run else weights_to_load(str(model), weights and str(weights))
     if source is None and not (source := run and run.folder.images().get("data")):
         raise InputError("Give --data: images, or a file.py:function that returns your loaders.")
+    usual = default_out(None, source)
+    folder = RunFolder(out or usual.with_name(f"{usual.name}-shrink"))
     if not is_data_file(str(source)):
         of_images |= {"data": source, "weights": weights}
-        return _on_images(str(model), run, of_images, settings, asked, progress)
+        runtime = Runtime.start(asked.device, asked.precision, quiet=True)
+        runtime = replace(runtime, progress=progress)
+        return _on_images(str(model), run, of_images, settings, folder, runtime)
     if of_images:
         raise InputError(f"Your loaders are used as they are, so {min(of_images)} would go unused.")
     if run:
@@ -78,7 +87,7 @@ def named_arguments(given: Flat, progress: Progress) -> Named:
         network, classes = sized_by_weights(str(model), weights)
         card = {"model": describe(model), "classes": list(map(str, range(classes)))}
     data = _with_lasting_test(read_data_file(str(source)), asked.shrink.batch_size)
-    return Named(_arguments(network, data, settings), data, card)
+    return Named(_arguments(network, data, settings), data, card, folder)
 
 
 def _with_lasting_test(data: UserData, batch_size: int | None) -> UserData:
@@ -106,15 +115,20 @@ def _on_images(
     run: RunNetwork | None,
     of_images: Flat,
     settings: Flat,
-    asked: ShrinkRecipe,
-    progress: Progress,
+    folder: RunFolder,
+    runtime: Runtime,
 ) -> Named:
+    begun, progress = Begun.read(folder, runtime.ranks), runtime.progress
+    asked = validate_as(ShrinkRecipe, settings_as_begun(begun.manifest) | settings)
     usual: Flat = {"model": model, "seed": asked.seed}
     if run:
         usual |= _as_trained(run)
     elif is_from_hub(model) and (resizing := hub_resizing(model)):
         usual |= dict(zip(("images.size", "images.interpolation"), resizing, strict=True))
-    recipe, data = Request(usual | of_images).with_recipe(None).load(progress)
+    of_images = begun.image_settings() | of_images
+    request = Request(usual | of_images).with_recipe(None)
+    fingerprint = begun.reading.get("fingerprint")
+    recipe, data = recipe_and_data(request.settings(), None, progress, fingerprint)
     knows_its_scale = is_from_hub(model) or "images.mean" in of_images
     if data.has_pixels and not (knows_its_scale or (run and _read_pixels(run))):
         warnings.warn(
@@ -128,14 +142,14 @@ def _on_images(
         # The original may know its training images by heart, so they would show too large a drop.
         test, val = data.test.split(len(data.test) // 2, recipe.seed)
         progress.say(f"max_drop is judged on {len(val)} test images. The others test the result.")
-    size = asked.shrink.batch_size or min(_USUAL_BATCH_SIZE, recipe.retrain.batch_size)
+    size = asked.shrink.batch_size or begun.reading.get("batch_size")
+    size = size or min(_USUAL_BATCH_SIZE, recipe.retrain.batch_size)
     network, new_classifier = _fitting_model(run, recipe, data, batcher.example(train))
+    started, classifier = time.perf_counter(), {}
     if new_classifier:
-        count = max(_PROBED_IMAGES, _PROBED_IMAGES_PER_CLASS * len(data.classes))
-        order = torch.randperm(len(train), generator=torch.Generator().manual_seed(0))
-        probed = PlainBatches(train.take(order[:count]), batcher, size)
-        with progress.task(f"Fitting {new_classifier} to the features of the training images", 1):
-            fit_on_features(network, new_classifier, probed, Hardware.choose(asked.device).device)
+        probed = PlainBatches(_probed(data), batcher, size)
+        classifier = _fitted(network, new_classifier, probed, begun, runtime)
+    seconds = time.perf_counter() - started
     loaders = UserData(
         TrainingBatches(train, batcher, size, recipe.augment, asked.seed),
         PlainBatches(val, batcher, size),
@@ -146,11 +160,32 @@ def _on_images(
         card["input"] |= {"mean": None, "std": None}
     used = {key: each for key, each in flatten(recipe.model_dump()).items() if _is_of_images(key)}
     settings = {key: value for key, value in settings.items() if key != "shrink.batch_size"}
-    return Named(_arguments(network, loaders, settings), loaders, card, used)
+    reading = {"settings": used, "batch_size": size, "fingerprint": data.fingerprint}
+    arguments = _arguments(network, loaders, settings, reading=reading, seconds_spent=seconds)
+    return Named(arguments, loaders, card, folder, classifier)
+
+
+def _probed(data: Data) -> Split:
+    count = max(_PROBED_IMAGES, _PROBED_IMAGES_PER_CLASS * len(data.classes))
+    order = torch.randperm(len(data.train), generator=torch.Generator().manual_seed(0))
+    return data.train.take(order[:count])
+
+
+def _fitted(
+    network: nn.Module, classifier: str, batches: PlainBatches, begun: Begun, runtime: Runtime
+) -> Tensors:
+    layer = network.get_submodule(classifier)
+    if begun.has_fitted(layer):
+        layer.load_state_dict(begun.classifier)
+    else:
+        title = f"Fitting {classifier} to the features of the training images"
+        with runtime.progress.task(title, 1):
+            fit_on_features(network, classifier, batches, runtime.hardware.device)
+    return layer.state_dict()
 
 
 def _is_of_images(key: str) -> bool:
-    return key.startswith(_IMAGE_SECTIONS) or key == "data"
+    return key.startswith(IMAGE_SECTIONS) or key == "data"
 
 
 def _as_trained(run: RunNetwork) -> Flat:
@@ -190,6 +225,6 @@ def _fitting_model(
     return model, fit_classifier(model, recipe.model, example, classes)[0] if is_new else None
 
 
-def _arguments(model: nn.Module, data: UserData, settings: Flat) -> Arguments:
+def _arguments(model: nn.Module, data: UserData, settings: Flat, **more: Any) -> Arguments:
     functions = (data.loss, data.metric, data.batch_loss, data.evaluate, data.optimizer)
-    return Arguments(model, data.train, data.val, *functions, settings)
+    return Arguments(model, data.train, data.val, *functions, settings, **more)

@@ -24,6 +24,7 @@ from cafenet.methods.budgets import (
     supernet_as_begun,
 )
 from cafenet.methods.shrinking.arguments import Arguments, stand_in
+from cafenet.methods.shrinking.begun import refuse_late_baseline, settings_as_begun
 from cafenet.methods.shrinking.checking import signatures, tried_hardware, tried_task
 from cafenet.methods.shrinking.descent import Descent
 from cafenet.methods.shrinking.planning import Planner
@@ -38,11 +39,10 @@ from cafenet.methods.shrinking.settings import (
 from cafenet.methods.shrinking.shrinker import Shrinker
 from cafenet.methods.shrinking.teaching import suited_teaching
 from cafenet.methods.shrinking.trial_cut import Timings
-from cafenet.recipes.reading import Flat, stored_settings, validate_as
+from cafenet.recipes.reading import validate_as
 from cafenet.recipes.schema import ShrinkRecipe
 from cafenet.runs.folder import PROFILE, RunFolder
 from cafenet.runs.manifest import begun_run, new_manifest
-from cafenet.runs.migration import completed_for_shrink
 from cafenet.runs.tensor_files import checksum
 from cafenet.seeding import seeded
 from cafenet.tasks.loaders.loader import Loader
@@ -74,13 +74,15 @@ def open_shrinker(
             "No config states a uniformly scaled model, so space.fit_config excludes `baseline` "
             "and shrink.allocation=uniform."
         )
-    started, timings = time.perf_counter(), Timings()
+    started, timings = time.perf_counter() - arguments.seconds_spent, Timings()
     runtime = Runtime.start(asked.device, asked.precision, quiet)
     ranks, progress, device = runtime.ranks, runtime.progress, runtime.hardware.device
     with ExitStack() as stack:
         writer = stack.enter_context(closing(RunWriter(folder, ranks))) if folder else None
         begun = writer.read(lambda folder: begun_run(folder, "shrink")) if writer else {}
-        settings = chosen = _as_begun(begun) | given
+        if baseline:
+            refuse_late_baseline(begun)
+        settings = chosen = settings_as_begun(begun) | given
         asked = validate_as(ShrinkRecipe, settings)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(seeded(asked.seed))
@@ -158,6 +160,8 @@ def open_shrinker(
                 "frozen": net.frozen,
                 "budget": {} if recipe.budget is None else constraints.limits,
                 "hardware": str(runtime.hardware),
+                "baseline": baseline or begun.get("baseline", False),
+                "reading": arguments.reading,
             }
             writer.claim(manifest, recipe.tensorboard, profile and profile.model_dump())
         aims = {
@@ -192,12 +196,6 @@ def _reachable(
             "unset space.fit_config."
         )
     return constraints, shapes
-
-
-def _as_begun(manifest: dict[str, Any]) -> Flat:
-    """Where it runs and is timed is chosen anew."""
-    stored = stored_settings(completed_for_shrink(manifest["recipe"])) if manifest else {}
-    return {key: value for key, value in stored.items() if not key.endswith("device")}
 
 
 def _identity(

@@ -224,6 +224,7 @@ def _without_memory(source: Any) -> Any:
 
 
 def _batched(dataset: Any, batch_size: int | None, shuffle: bool) -> Iterable[Batch]:
+    """Stored runs know their data by these batches, so other default sizes need a migration."""
     if isinstance(dataset, IterableDataset):
         return DataLoader(dataset, batch_size or _USUAL_BATCH_SIZE)
     if not (size := len(dataset)):

@@ -135,7 +135,7 @@ def partly_frozen():
     ("options", "refit_passes"),
     [
         ({}, 0),
-        ({"time_limit": 200}, 1),
+        ({"time_limit": 150}, 1),
         ({"baseline": True}, 1),
         ({"epochs": 1}, 1),
         ({"max_drop": 100}, 1),
@@ -154,7 +154,7 @@ def test_only_a_training_that_repairs_the_cut_gets_the_time_of_the_refit(
 ):
     refits = []
     monkeypatch.setattr("cafenet.methods.judging.refit", lambda *arguments: refits.append(True))
-    clock.timed(**{"time_limit": 400, "build": normed, "out": "run"} | options)
+    clock.timed(**{"time_limit": 300, "build": normed, "out": "run"} | options)
     assert plan_in("run")["refit_passes"] == refit_passes
     assert bool(refits) == bool(refit_passes)
 
@@ -213,6 +213,14 @@ def test_a_resumed_run_keeps_its_plan_and_the_time_that_it_had_left(clock):
     assert len(read_json("run/stages.json")["stages"]) == plan["stages"]
     # What was left, and once more the set-up and the epoch that the kill has lost.
     assert 250 - 110 < seconds < 250 - 110 + 70
+
+
+def test_a_baseline_cannot_join_a_run_that_has_had_all_of_the_time(clock):
+    clock.timed(time_limit=100, out="limited")
+    with pytest.raises(InputError, match="a baseline would get less"):
+        clock.timed(baseline=True, out="limited")
+    clock.timed(epochs=1, out="free")
+    assert clock.timed(baseline=True, out="free")[0].uniform.flops <= WEIGHTS / 2
 
 
 def plan_in(out):
