@@ -23,7 +23,7 @@ _CUTTING_SHARE_WITHIN_A_DROP = 0.3
 _SHARE_WITHOUT_TRAINING = 0.9
 _CUTS_WITHIN_A_DROP = 8
 _MARGIN = 1.25
-# Later cuts, and the last evaluation, are of a smaller model.
+# The training, later cuts and the last evaluation are of a smaller model.
 _SMALLER = 0.7
 _UPDATES_THAT_REPAIR = 80
 
@@ -57,7 +57,7 @@ class Planner:
         call = Countdown(_AIMED_SHARE * (recipe.shrink.time_limit or 0), self.started)
 
         def needs_refit(step_seconds: float) -> bool:
-            repair = _UPDATES_THAT_REPAIR * recipe.shrink.accumulate * step_seconds
+            repair = _UPDATES_THAT_REPAIR * recipe.shrink.accumulate * _SMALLER * step_seconds
             is_short = self._available(descent, call.left()) < repair
             return is_short or not _training_repairs(descent, given)
 
