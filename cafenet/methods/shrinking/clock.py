@@ -4,8 +4,12 @@ from dataclasses import dataclass
 
 from cafenet.engine.pace import Countdown
 
-# Narrow layers run less efficiently, so time falls more slowly than FLOPs.
 _TIME_BY_FLOPS = 0.75
+
+
+def time_share(flops_share: float) -> float:
+    """Narrow layers run less efficiently, so time falls more slowly than FLOPs."""
+    return flops_share**_TIME_BY_FLOPS
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Clock(Countdown):
     def reserved(self, cuts: int) -> float:
         """For so many more cuts, and then one evaluation."""
         own = cuts * self.durations.cut + self.durations.evaluation
-        return own * self.flops_share**_TIME_BY_FLOPS + self.durations.reading
+        return own * time_share(self.flops_share) + self.durations.reading
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from cafenet.engine.pace import Countdown
 from cafenet.engine.timing import least_timing_seconds
 from cafenet.errors import InputError
 from cafenet.methods.results import timing_seconds
-from cafenet.methods.shrinking.clock import Durations, Timetable
+from cafenet.methods.shrinking.clock import Durations, Timetable, time_share
 from cafenet.methods.shrinking.cutting import Allocator
 from cafenet.methods.shrinking.descent import Descent
-from cafenet.methods.shrinking.settings import has_batch_norm, stages_to_budget
+from cafenet.methods.shrinking.settings import has_batch_norm, kept_share, stages_to_budget
 from cafenet.methods.shrinking.trial_cut import CutSeconds, Timings, time_a_cut
 from cafenet.recipes.schema import MAX_EPOCHS
 from cafenet.tasks.objective import widened
@@ -23,7 +23,7 @@ _CUTTING_SHARE_WITHIN_A_DROP = 0.3
 _SHARE_WITHOUT_TRAINING = 0.9
 _CUTS_WITHIN_A_DROP = 8
 _MARGIN = 1.25
-# The training, later cuts and the last evaluation are of a smaller model.
+# Later cuts, and the last evaluation, are of a smaller model.
 _SMALLER = 0.7
 _UPDATES_THAT_REPAIR = 80
 
@@ -57,7 +57,8 @@ class Planner:
         call = Countdown(_AIMED_SHARE * (recipe.shrink.time_limit or 0), self.started)
 
         def needs_refit(step_seconds: float) -> bool:
-            repair = _UPDATES_THAT_REPAIR * recipe.shrink.accumulate * _SMALLER * step_seconds
+            pace = time_share(kept_share(descent.net, descent.constraints))
+            repair = _UPDATES_THAT_REPAIR * recipe.shrink.accumulate * pace * step_seconds
             is_short = self._available(descent, call.left()) < repair
             return is_short or not _training_repairs(descent, given)
 

@@ -136,6 +136,7 @@ def partly_frozen():
     [
         ({}, 0),
         ({"time_limit": 150}, 1),
+        ({"time_limit": 150, "budget": "20%"}, 0),
         ({"baseline": True}, 1),
         ({"epochs": 1}, 1),
         ({"max_drop": 100}, 1),
@@ -154,7 +155,7 @@ def test_only_a_training_that_repairs_the_cut_gets_the_time_of_the_refit(
 ):
     refits = []
     monkeypatch.setattr("cafenet.methods.judging.refit", lambda *arguments: refits.append(True))
-    clock.timed(**{"time_limit": 300, "build": normed, "out": "run"} | options)
+    clock.timed(**{"time_limit": 280, "build": normed, "out": "run"} | options)
     assert plan_in("run")["refit_passes"] == refit_passes
     assert bool(refits) == bool(refit_passes)
 
