@@ -266,8 +266,8 @@ class ShrinkSettings(ScheduleSettings):
     Unset: 256, or 512 without training."""
     refit_passes: int | None = Field(default=None, ge=0, le=1000)
     """Passes over them in which the layers are refitted, first to last. 0 refits nothing. Unset: 1,
-    or 4 without training; 0 where a model with batch norm trains for all of a `time_limit` that
-    allows 80 updates, at the default rates."""
+    or 4 without training; 0 where a classifier with batch norm trains for all of a
+    `time_limit` that allows 80 updates, at the default rates."""
 
 
 class Target(Settings):

@@ -11,7 +11,12 @@ from cafenet.methods.results import timing_seconds
 from cafenet.methods.shrinking.clock import Durations, Timetable, time_share
 from cafenet.methods.shrinking.cutting import Allocator
 from cafenet.methods.shrinking.descent import Descent
-from cafenet.methods.shrinking.settings import has_batch_norm, kept_share, stages_to_budget
+from cafenet.methods.shrinking.settings import (
+    has_batch_norm,
+    is_classifier,
+    kept_share,
+    stages_to_budget,
+)
 from cafenet.methods.shrinking.trial_cut import CutSeconds, Timings, time_a_cut
 from cafenet.recipes.schema import MAX_EPOCHS
 from cafenet.tasks.objective import widened
@@ -121,7 +126,7 @@ class Planner:
 
 
 def _training_repairs(descent: Descent, given: Collection[str]) -> bool:
-    """At our rates for batch norm, it soon does all that a refit would."""
+    """At our rates for batch norm, a classifier's soon does all that a refit would."""
     settings = descent.recipe.shrink
     return (
         settings.epochs == MAX_EPOCHS
@@ -129,6 +134,7 @@ def _training_repairs(descent: Descent, given: Collection[str]) -> bool:
         and not descent.optimizer
         and {"shrink.lr", "shrink.kernel_lr", _SETTINGS["refit_passes"]}.isdisjoint(given)
         and has_batch_norm(descent.net)
+        and is_classifier(descent.task)
         and all(each.requires_grad for each in descent.net.model.parameters())
     )
 

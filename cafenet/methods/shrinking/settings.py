@@ -93,6 +93,11 @@ def has_batch_norm(model: nn.Module) -> bool:
     return any(isinstance(each, _BatchNorm) for each in model.modules())
 
 
+def is_classifier(task: LoaderTask) -> bool:
+    """With one class for each example."""
+    return task.caller.head.class_dim is not None and _labels_per_example(task) == 1
+
+
 def _labels_per_example(task: LoaderTask) -> int:
     """More than one where each token or pixel has a class."""
     labels = labels_of(task.sample[0])

@@ -16,6 +16,7 @@ from tests.support import blobs, mlp, read_json, shrink
 
 WEIGHTS = 8 * 64 + 64 * 64 + 64 * 3
 TRAIN = blobs(256)
+MASKS = [(inputs, labels[:, None].repeat(1, 2)) for inputs, labels in TRAIN]
 
 
 class Killed(BaseException):
@@ -125,6 +126,10 @@ def normed():
     return mlp(8, 64, 64, 3).insert(1, nn.BatchNorm1d(64))
 
 
+def of_two_pixels():
+    return normed().extend([nn.Unflatten(1, (3, 1)), nn.Upsample(2)])
+
+
 def partly_frozen():
     model = normed()
     model[-1].requires_grad_(False)
@@ -142,6 +147,7 @@ def partly_frozen():
         ({"max_drop": 100}, 1),
         ({"build": partly_frozen}, 1),
         ({"build": lambda: mlp(8, 64, 64, 3)}, 1),
+        ({"build": of_two_pixels, "train": MASKS, "val": MASKS[:2]}, 1),
         ({"val": TRAIN * 12}, 1),
         ({"settings": {"shrink.accumulate": 4}}, 1),
         ({"settings": {"shrink.kernel_lr": 1e-5}}, 1),
