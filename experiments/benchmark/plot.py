@@ -31,9 +31,12 @@ def draw(rows: dict[str, Summary], path: Path) -> None:
     }
     drawn = [name for name in curves if len({each["percent"] for each in curves[name]}) > 1]
     if drawn:
-        figure = Figure((5 * len(drawn), 3.6), layout="constrained")
+        figure = Figure((5 * len(drawn), 4), layout="constrained")
         for name, axes in zip(drawn, figure.subplots(1, len(drawn), squeeze=False)[0], strict=True):
             _draw_row(axes, rows[name], curves[name])
+        lines = [line for each in figure.axes for line in each.get_legend_handles_labels()[0]]
+        labels = {line.get_label(): line for line in lines}
+        figure.legend(labels.values(), labels, loc="outside lower center", ncols=3, frameon=False)
         figure.savefig(path, dpi=130)
 
 
@@ -54,4 +57,3 @@ def _draw_row(axes: Axes, row: Summary, points: list[Summary]) -> None:
     axes.set(
         title=row["title"], xlabel="FLOPs, % of the original", ylabel=f"{row['metric']}, {split}"
     )
-    axes.legend(frameon=False)
