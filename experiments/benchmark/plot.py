@@ -35,7 +35,7 @@ def draw(rows: dict[str, Summary], path: Path) -> None:
         for name, axes in zip(drawn, figure.subplots(1, len(drawn), squeeze=False)[0], strict=True):
             _draw_row(axes, rows[name], curves[name])
         lines = [line for each in figure.axes for line in each.get_legend_handles_labels()[0]]
-        labels = {line.get_label(): line for line in lines}
+        labels = {str(line.get_label()): line for line in lines}
         figure.legend(labels.values(), labels, loc="outside lower center", ncols=3, frameon=False)
         figure.savefig(path, dpi=130)
 
