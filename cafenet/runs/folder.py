@@ -27,6 +27,8 @@ EXAMPLES = "examples.safetensors"
 REPORT = "report.html"
 LOCK = ".lock"
 
+IMAGE_SECTIONS = ("images.", "augment.")
+
 
 def search_home(name: str) -> PurePath:
     """The folder, within a run, of a search besides the run's own."""
@@ -79,7 +81,7 @@ class RunFolder:
     def images(self) -> dict[str, Any]:
         """The `data` that CafeNet read and the settings of its images, or nothing."""
         recipe = flatten(self.manifest()["recipe"]) | (self.result() or {}).get("images", {})
-        own = {key: recipe[key] for key in recipe if key.startswith(("images.", "augment."))}
+        own = {key: recipe[key] for key in recipe if key.startswith(IMAGE_SECTIONS)}
         # A stored run must never start the user's code, as `file.py:function` would.
         is_read = "data" in recipe and not re.search(r"\.py(:|$)", recipe["data"])
         return own | ({"data": recipe["data"]} if is_read else {})

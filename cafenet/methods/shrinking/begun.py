@@ -10,11 +10,9 @@ from cafenet.engine.ranks import Ranks
 from cafenet.engine.writer import RunWriter, Tensors
 from cafenet.errors import InputError
 from cafenet.recipes.reading import Flat, stored_settings
-from cafenet.runs.folder import RunFolder
+from cafenet.runs.folder import IMAGE_SECTIONS, RunFolder
 from cafenet.runs.manifest import begun_run
 from cafenet.runs.migration import completed, completed_for_shrink
-
-IMAGE_SECTIONS = ("images.", "augment.")
 
 _CLASSIFIER = "classifier"
 

@@ -14,11 +14,11 @@ from cafenet.engine.writer import Tensors
 from cafenet.errors import InputError
 from cafenet.methods.request import Request
 from cafenet.methods.shrinking.arguments import Arguments
-from cafenet.methods.shrinking.begun import IMAGE_SECTIONS, Begun, settings_as_begun
+from cafenet.methods.shrinking.begun import Begun, settings_as_begun
 from cafenet.progress import Progress
 from cafenet.recipes.reading import Flat, flatten, validate_as
 from cafenet.recipes.schema import Recipe, ShrinkRecipe
-from cafenet.runs.folder import RunFolder, default_out
+from cafenet.runs.folder import IMAGE_SECTIONS, RunFolder, default_out
 from cafenet.tasks.images.linear_probe import fit_on_features
 from cafenet.tasks.images.loaders import PlainBatches, TrainingBatches
 from cafenet.tasks.images.preparing import recipe_and_data, starting_model
