@@ -121,7 +121,7 @@ def parse_options() -> argparse.Namespace:
         step.add_argument("--budgets", nargs="+", type=float, help="in percent; else the row's")
         step.add_argument("--epochs", type=float, help="whose time is allowed; else the row's")
         for data in dict.fromkeys(row.data for row in ROWS.values()):
-            names = " and ".join(name for name, row in ROWS.items() if row.data == data)
+            names = ", ".join(name for name, row in ROWS.items() if row.data == data)
             step.add_argument(f"--{data}", type=Path, help=f"the data of row {names}")
     for step in (running, table):
         step.add_argument("--score-on", choices=("test", "validation"), default="test")

@@ -20,9 +20,9 @@ _CAMVID_CLASSES = 11
 _VOID = 11
 
 
-def resnet18_on_cifar10(data: Path) -> Workload:
+def timm_on_cifar10(data: Path, name: str) -> Workload:
     torch.manual_seed(0)
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10)
+    model = timm.create_model(name, pretrained=True, num_classes=10)
     train = DataLoader(_cifar(data / "data_batch_1.bin", 5_000), batch_size=64, shuffle=True)
     validation, test = (
         DataLoader(_cifar(data / file, 10_000), batch_size=100)

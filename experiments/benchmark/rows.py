@@ -51,7 +51,7 @@ ROWS = {
     "b": Row(
         "ResNet-18 on 5,000 CIFAR-10 images",
         "cifar10",
-        images.resnet18_on_cifar10,
+        partial(images.timm_on_cifar10, name="resnet18.a1_in1k"),
         "accuracy",
         percent=25,
         epochs=5,
@@ -86,5 +86,15 @@ ROWS = {
         percent=60,
         epochs=0.25,
         lr=2e-4,
+    ),
+    "f": Row(
+        "MobileNetV2 on the images of row b",
+        "cifar10",
+        partial(images.timm_on_cifar10, name="mobilenetv2_100.ra_in1k"),
+        "accuracy",
+        percent=25,
+        epochs=5,
+        lr=4e-3,
+        fit=partial(fit_as_in_examples, epochs=5),
     ),
 }
