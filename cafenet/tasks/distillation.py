@@ -11,6 +11,8 @@ from cafenet.tasks.objective import widened
 
 # A language model's logits are its largest tensor, and the divergence makes several more.
 _MOST_LOGITS = 1 << 23
+# Of the usual length. The gradient of a direction has no bound as its vector fades.
+_FAINT = 0.01
 
 
 def distillation_loss(
@@ -46,13 +48,19 @@ def distillation_loss(
 def feature_loss(
     features: torch.Tensor, targets: torch.Tensor, labels: torch.Tensor, classes: int
 ) -> torch.Tensor:
-    """The mean squared error over the targets' variance. Channels are last."""
+    """The mean squared distance between their directions. Channels are last.
+
+    A few examples can have far stronger features than the rest, and would drown a plain error.
+    """
     features, targets = widened((features, targets))
     is_aligned = labels.shape == targets.shape[:-1]
     counted = is_class(labels, classes) if is_aligned else torch.ones_like(targets[..., 0])
-    shares = (counted / counted.sum().clamp(min=1) / targets.shape[-1])[..., None]
-    variance = ((targets - (targets * shares).sum()).square() * shares).sum()
-    return ((features - targets).square() * shares).sum() / variance.clamp(min=1e-12)
+    shares = counted / counted.sum().clamp(min=1)
+    shortest = (_FAINT * (targets.norm(dim=-1) * shares).sum()).clamp(min=1e-12)
+    own, wanted = (
+        each / each.norm(dim=-1, keepdim=True).clamp(min=shortest) for each in (features, targets)
+    )
+    return ((own - wanted).square().sum(dim=-1) * shares).sum()
 
 
 def block_loss(

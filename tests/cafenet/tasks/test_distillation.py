@@ -34,10 +34,18 @@ def test_a_single_output_is_a_yes_or_no_or_else_a_number():
     torch.testing.assert_close(loss, F.mse_loss(outputs, targets))
 
 
-def test_features_are_compared_in_their_own_scale_wherever_a_label_counts():
+def test_features_are_compared_by_direction_wherever_a_label_counts():
     (features, targets), labels = torch.randn(2, 4, 6, 8), torch.randint(3, (4, 6))
-    labels[:, 4:], features[:, 4:] = -100, 1e3
-    expected = F.mse_loss(features[:, :4], targets[:, :4]) / targets[:, :4].var(correction=0)
-    for scale in (1, 50):
+    labels[:, 4:], features[:, 4:], targets[:, 4:] = -100, 1e3, -1e6
+    expected = 2 - 2 * F.cosine_similarity(features[:, :4], targets[:, :4], dim=-1).mean()
+    one_is_strong = torch.tensor([30.0, 1, 1, 1]).view(4, 1, 1)
+    for scale in (1e-3, 50, one_is_strong):
         loss = feature_loss(scale * features, scale * targets, labels, classes=3)
         torch.testing.assert_close(loss, expected)
+
+
+@pytest.mark.parametrize("length", [0.0, 1e-9])
+def test_faint_features_get_a_bounded_gradient(length):
+    features, targets = torch.tensor([[length, 0]], requires_grad=True), torch.tensor([[0, 1.0]])
+    feature_loss(features, targets, torch.tensor([0]), classes=3).backward()
+    torch.testing.assert_close(features.grad, torch.tensor([[0, -200.0]]), atol=1e-3, rtol=0)
