@@ -24,7 +24,9 @@ class PeerSettings:
     """For Taylor importance, in each step."""
     round_to: int = 8
     distill: bool = False
-    """As `shrink` does, features and cache included."""
+    """As `shrink` does, cache included."""
+    features: bool = True
+    """Whether that also follows the last features, of which its cut may leave too few."""
     block_weight: float = 0.0
     """As `shrink.block_weight`. With it, all batches are distilled."""
     kernel_lr: float = 0.0
@@ -72,7 +74,11 @@ FASTNAS_CHOICES: dict[str, list[dict[str, Any]]] = {
 }
 
 OUR_TRAINING: dict[str, list[dict[str, Any]]] = {
-    "distill": [{"distill": False}, {"distill": True}],
+    "distill": [
+        {"distill": False, "features": True},
+        {"distill": True, "features": True},
+        {"distill": True, "features": False},
+    ],
     "block_weight": [
         {"block_weight": 0.0},
         {"block_weight": BLOCK_WEIGHT, "distill": True, "dropout": False},

@@ -17,6 +17,7 @@ from cafenet.tasks.distillation import block_loss
 from cafenet.tasks.loaders.example_cache import ExampleCache
 from cafenet.tasks.objective import class_dims
 from experiments.benchmark.peer_models import last_layer, transformer_blocks
+from experiments.benchmark.peer_settings import PeerSettings
 from experiments.benchmark.workload import Workload, inputs_of, labels_of
 from supernet.block_outputs import BlockOutput, noted_outputs
 from supernet.tensors import Inputs
@@ -26,14 +27,14 @@ _BATCHES_FOR_ITS_LOSS = 4
 
 
 class PeerTeacher:
-    def __init__(self, workload: Workload, hardware: Hardware, block_weight: float) -> None:
+    def __init__(self, workload: Workload, hardware: Hardware, settings: PeerSettings) -> None:
         self._workload, self._cache = workload, ExampleCache()
         self._model = hardware.place(copy.deepcopy(workload.original))
         self._head, layer = last_layer(self._model)
         self.kept = torch.arange(layer.weight.shape[1])
         """The features that the student still has."""
-        self.kept_hidden, self._block_weight = torch.arange(0), block_weight
-        names = transformer_blocks(self._model) if block_weight else []
+        self.kept_hidden, self._settings = torch.arange(0), settings
+        names = transformer_blocks(self._model) if settings.block_weight else []
         self._blocks = [BlockOutput(name, -1, np.zeros(0, int)) for name in names]
         with torch.no_grad():
             batches = islice(workload.train, _BATCHES_FOR_ITS_LOSS)
@@ -50,12 +51,14 @@ class PeerTeacher:
             with torch.no_grad(), noted_outputs(self._model, self._blocks) as states:
                 logits = self._forward(self._model, batch)[1]
             error = block_loss(own_states, states, dict.fromkeys(states, self.kept_hidden))
-            return distilled(loss, own, [logits], labels, dim, _OURS) + self._block_weight * error
+            loss = distilled(loss, own, [logits], labels, dim, _OURS)
+            return loss + self._settings.block_weight * error
         with torch.no_grad():
             logits, features = self._cache.results(
                 Inputs.of([inputs_of(batch)]), lambda: self._forward(self._model, batch)[1:]
             )
-        return distilled(loss, own, (logits, features[..., self.kept]), labels, dim, _OURS)
+        wanted = [logits, features[..., self.kept]] if self._settings.features else [logits]
+        return distilled(loss, own, wanted, labels, dim, _OURS)
 
     def _forward(self, model: nn.Module, batch: Any) -> list[torch.Tensor]:
         """The loss, the logits and the features."""

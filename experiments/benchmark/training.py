@@ -31,7 +31,7 @@ class Training:
         self.schedule = training_settings(validate_as(ShrinkRecipe, own).shrink)
         self.teacher: PeerTeacher | None = None
         if settings.distill:
-            self.teacher = PeerTeacher(workload, self.hardware, settings.block_weight)
+            self.teacher = PeerTeacher(workload, self.hardware, settings)
 
     def train(self, model: nn.Module, span: tuple[float, float], until: float) -> None:
         """With a new optimizer, up to the time `until`. The schedule covers all of `span`."""
