@@ -248,8 +248,8 @@ class ShrinkSettings(ScheduleSettings):
     temperature: float = Field(default=2.0, gt=0)
     """Of that distillation."""
     feature_weight: float = Field(default=20.0, ge=0)
-    """Of the error in the last layer's inputs, beside that in the outputs. Only for classes.
-    The default is 0 where `block_weight` is not."""
+    """Of the error in the direction of the last layer's inputs, beside that in the outputs. Only
+    for classes. The default is 0 where `block_weight` is not."""
     block_weight: float | None = Field(default=None, ge=0)
     """Of the error in the residual blocks' outputs, which is added to the loss of a distilled
     batch. Unset: 100 for a classifier without batch norm that has learnt `train`, else 0."""
