@@ -130,6 +130,16 @@ def test_the_peer_follows_the_blocks_in_the_hidden_channels_that_it_has_kept(clo
     assert not torch.equal(*(each.get_input_embeddings().weight for each in trained))
 
 
+def test_the_peer_may_distil_without_the_features(workload, monkeypatch):
+    monkeypatch.setattr("experiments.benchmark.peer_teacher.is_behind", lambda *_: True)
+    monkeypatch.setattr("cafenet.methods.shrinking.teacher.feature_loss", lambda *_: 1.0)
+    losses = []
+    for features in (True, False):
+        training = Training(workload, PeerSettings(distill=True, features=features))
+        losses.append(training.teacher.loss(workload.original, workload.train[0]).item())
+    assert losses[0] - losses[1] == pytest.approx(0.5 * 20)
+
+
 def test_fastnas_meets_the_budget_and_knows_which_features_it_has_kept(workload):
     pytest.importorskip("modelopt")
     original = nn.Sequential(*workload.original[:-3], nn.Conv2d(64, 4, 2), nn.Flatten())

@@ -11,7 +11,8 @@ from cafenet.tasks.objective import widened
 
 # A language model's logits are its largest tensor, and the divergence makes several more.
 _MOST_LOGITS = 1 << 23
-# Of the usual length. The gradient of a direction has no bound as its vector fades.
+# The gradient of a direction has no bound as its vector fades, so no vector counts as shorter
+# than this share of the targets' mean length.
 _FAINT = 0.01
 
 
@@ -48,7 +49,7 @@ def distillation_loss(
 def feature_loss(
     features: torch.Tensor, targets: torch.Tensor, labels: torch.Tensor, classes: int
 ) -> torch.Tensor:
-    """The mean squared distance between their directions. Channels are last.
+    """The mean squared distance between directions. Channels are last.
 
     A few examples can have far stronger features than the rest, and would drown a plain error.
     """

@@ -40,8 +40,23 @@ def test_features_are_compared_by_direction_wherever_a_label_counts():
     expected = 2 - 2 * F.cosine_similarity(features[:, :4], targets[:, :4], dim=-1).mean()
     one_is_strong = torch.tensor([30.0, 1, 1, 1]).view(4, 1, 1)
     for scale in (1e-3, 50, one_is_strong):
-        loss = feature_loss(scale * features, scale * targets, labels, classes=3)
+        loss = feature_loss(3 * scale * features, scale * targets, labels, classes=3)
         torch.testing.assert_close(loss, expected)
+
+
+def test_all_features_count_where_labels_have_another_shape():
+    features, targets = torch.randn(2, 4, 6, 8)
+    loss = feature_loss(features, targets, torch.full((4, 12), -100), classes=3)
+    torch.testing.assert_close(loss, 2 - 2 * F.cosine_similarity(features, targets, dim=-1).mean())
+
+
+@pytest.mark.parametrize(
+    ("target", "label"), [(0.0, 0), (1.0, -100)], ids=["dead targets", "only padding"]
+)
+def test_features_with_nothing_to_follow_are_not_pulled(target, label):
+    features = torch.tensor([[0.0, 0], [3, 4]], requires_grad=True)
+    feature_loss(features, torch.full((2, 2), target), torch.full((2,), label), 3).backward()
+    torch.testing.assert_close(features.grad, torch.zeros(2, 2))
 
 
 @pytest.mark.parametrize("length", [0.0, 1e-9])

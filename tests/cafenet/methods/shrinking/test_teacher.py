@@ -32,7 +32,8 @@ def test_each_feature_that_stays_follows_the_same_one_of_the_original():
     for weight in (20.0, 0.0):
         settings = {"shrink.distill": 0.5, "shrink.feature_weight": weight, "shrink.lr": 0.02}
         small = shrink(original, train, epochs=4, settings=settings).model
-        errors.append((small[:2](inputs) - original[:2](inputs)[:, 1::2]).square().mean())
+        alike = torch.cosine_similarity(small[:2](inputs), original[:2](inputs)[:, 1::2])
+        errors.append(1 - alike.mean())
     assert errors[0] < 0.1 * errors[1]
 
 
