@@ -240,7 +240,8 @@ def _ranked(saliency: Floats, gram: torch.Tensor | None, rows: int) -> Ranking:
     np.fill_diagonal(matrix, saliency)
     factor, pivots, rank, _ = dpstrf(matrix.T, tol=0.0, lower=True, overwrite_a=True)
     gains = np.zeros(count)
-    gains[:rank] = np.square(np.tril(factor[:, :rank])).sum(axis=0)
+    # Column by column, since a copy of the triangle takes a quarter as long as the factorisation.
+    gains[:rank] = [factor[at:, at] @ factor[at:, at] for at in range(rank)]
     order = pivots.astype(np.int64) - 1
     alone = saliency[order]
     return Ranking(order, gains, (gains - _LEAST_UNPREDICTED * alone).clip(0, doubt * alone))
