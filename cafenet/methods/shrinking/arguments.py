@@ -64,7 +64,8 @@ class Arguments:
         if train.is_one_shot and settings.epochs > 1:
             raise InputError(
                 "`train` is a generator, which can be read once, and not for several epochs. "
-                "Give a DataLoader, a list, or another object that can be iterated again."
+                "Give a DataLoader, a list, or another object that can be iterated again; or give "
+                "epochs=1."
             )
         if settings.epochs and not any(each.requires_grad for each in self.model.parameters()):
             raise InputError("No parameter has requires_grad, so nothing can train. Give epochs=0.")
