@@ -54,14 +54,16 @@ class PeerTeacher:
             loss = distilled(loss, own, [logits], labels, dim, _OURS)
             return loss + self._settings.block_weight * error
         with torch.no_grad():
-            logits, features = self._cache.results(
+            logits, *features = self._cache.results(
                 Inputs.of([inputs_of(batch)]), lambda: self._forward(self._model, batch)[1:]
             )
-        wanted = [logits, features[..., self.kept]] if self._settings.features else [logits]
+        wanted = [logits, *(each[..., self.kept] for each in features)]
         return distilled(loss, own, wanted, labels, dim, _OURS)
 
     def _forward(self, model: nn.Module, batch: Any) -> list[torch.Tensor]:
-        """The loss, the logits and the features."""
+        """The loss, the logits, and the features if those are distilled."""
+        if not self._settings.features:
+            return list(self._workload.forward(model, batch))
         seen: list[torch.Tensor] = []
         head = model.get_submodule(self._head)
         with head.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
