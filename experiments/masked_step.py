@@ -23,6 +23,8 @@ from experiments.harness import cross_entropy, save_result
 from experiments.speed.turns import ratio, spread
 from supernet.devices import has_float64
 
+_ACCUMULATED = 2
+
 
 def tolerance(device: torch.device) -> float:
     return 1e-6 if has_float64(device) else 1e-2
@@ -39,11 +41,13 @@ def gradient_error(net: cafenet.Supernet, images: torch.Tensor, labels: torch.Te
     steps, errors = both_steps(net.to(dtype)), []
 
     def gradient(step: Step, seed: int) -> torch.Tensor:
-        # The loss dies here: a graph that is still alive would break the next capture.
-        loss = step((images.to(dtype), labels), np.random.default_rng(seed))
-        return torch.cat(
-            [each.flatten() for each in torch.autograd.grad(loss, list(net.parameters()))]
-        )
+        rng = np.random.default_rng(seed)
+        for _ in range(_ACCUMULATED):
+            # The loss dies here: a graph that is still alive would break the next capture.
+            step((images.to(dtype), labels), rng).backward()
+        gradients: list[Any] = [each.grad for each in net.parameters()]
+        net.zero_grad()
+        return torch.cat([each.flatten() for each in gradients])
 
     for seed in range(4):
         sliced, masked = (gradient(step, seed) for step in steps.values())

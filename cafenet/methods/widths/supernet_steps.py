@@ -117,6 +117,10 @@ class MaskedStep:
         self._passes: dict[tuple[torch.Size, bool], nn.Module] = {}
 
     def __call__(self, batch: Batch, rng: np.random.Generator) -> torch.Tensor:
+        for parameter in self._net.parameters():
+            if parameter.grad is not None:
+                # It may still be the graph's own buffer, which the replay overwrites.
+                parameter.grad = parameter.grad.clone()
         masks = sent(self._net.width.pattern_masks(self._draw(rng)), batch[0].device)
         if self._at_random:
             masks = masks[int(rng.integers(len(masks)))][None]

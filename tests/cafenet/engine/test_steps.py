@@ -104,6 +104,24 @@ def test_the_masked_step_equals_the_sliced_one(build, offset):
     torch.testing.assert_close(list(net.buffers()), statistics)
 
 
+def test_masked_gradients_accumulate_though_a_graph_reuses_its_buffers():
+    images, labels, net = batch_and_net()
+
+    def accumulated(kind):
+        step, rng = kind(net, cross_entropy, net.sample, Ranks()), np.random.default_rng(0)
+        net.zero_grad()
+        for batch in zip(images.split(4), labels.split(4), strict=True):
+            step(batch, rng).backward()
+        return [parameter.grad for parameter in net.parameters()]
+
+    expected = accumulated(MinMinStep)
+    for parameter in net.parameters():
+        # As a CUDA graph does, which writes each gradient to the same memory at every replay.
+        buffer = torch.empty_like(parameter)
+        parameter.register_hook(lambda gradient, buffer=buffer: buffer.copy_(gradient).detach())
+    torch.testing.assert_close(accumulated(MaskedStep), expected)
+
+
 def test_the_fastest_step_is_chosen_by_the_clock(monkeypatch):
     clock, layer = [0.0], torch.nn.Linear(1, 1)
     monkeypatch.setattr("time.perf_counter", lambda: clock[0])
