@@ -1,6 +1,6 @@
 """What differs between devices: their number formats, their layouts, kernels and generators."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
@@ -27,15 +27,29 @@ def takes_strides(device: torch.device) -> bool:
     return device.type in ("cpu", "cuda")
 
 
+def has_recurrence(modules: Iterable[nn.Module]) -> bool:
+    return any(isinstance(module, nn.RNNBase) for module in modules)
+
+
 @contextmanager
-def plain_recurrence(model: nn.Module) -> Iterator[None]:
-    """cuDNN's recurrent kernel has no backward pass in eval mode, and no count of its FLOPs."""
+def plain_recurrence(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """cuDNN's recurrent kernel has no backward pass in eval mode, and no count of its FLOPs.
+
+    It also packs weights that were swapped in, in place, which breaks their gradients.
+    """
     with ExitStack() as undo:
-        if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+        if has_recurrence(modules):
             # `cudnn.flags` would also reset all the other flags.
             undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
             torch.backends.cudnn.enabled = False
         yield
+
+
+def pack_recurrence(model: nn.Module) -> None:
+    """A copy's weights lie apart, so cuDNN would warn, and pack them anew at every call."""
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from supernet.devices import takes_strides
+from supernet.devices import pack_recurrence, plain_recurrence, takes_strides
 from supernet.graph import FIXED, Attribute
 from supernet.recording import Ids
 from supernet.tensors import copied, device_of, named_tensors, sent
@@ -85,6 +85,7 @@ class Layout:
         for attribute, axis in self.attributes.items():
             module = resized.get_submodule(attribute.module)
             setattr(module, attribute.name, _with_size(module, attribute, len(positions[axis])))
+        pack_recurrence(resized)
         return resized
 
 
@@ -160,7 +161,7 @@ class Slicer:
     def sliced(self, positions: Sequence[Ids], keep_statistics: bool = False) -> Iterator[None]:
         """Norm layers work on copies of their statistics, unless `keep_statistics`."""
         selections, statistics = _selections(positions, device_of(self._model)), []
-        with swapping() as swap:
+        with swapping() as swap, plain_recurrence(slot.module for slot in self._slots):
             for slot in self._slots:
                 full = slot.store[slot.key]
                 cut = _select(full, slot.dims, selections)

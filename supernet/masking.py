@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from supernet.devices import plain_recurrence
 from supernet.layout import Layout, swapping, tensor_slots
 from supernet.tensors import device_of
 
@@ -21,7 +22,7 @@ class Masker:
     def masked(self, kept: torch.Tensor) -> Iterator[None]:
         """`kept` is a mask over atom numbers, on the model's device."""
         masks = [kept[axis] for axis in self._axes]
-        with swapping() as swap:
+        with swapping() as swap, plain_recurrence(slot.module for slot in self._slots):
             for slot in self._slots:
                 tensor = slot.store[slot.key]
                 if slot.is_statistic:

@@ -35,7 +35,7 @@ def output_importance(
     }
     importance, generator = np.zeros(len(layout.kept([]))), torch.Generator().manual_seed(0)
     for batch in batches if matrices else ():
-        with plain_recurrence(model):
+        with plain_recurrence(model.modules()):
             outputs = _differentiable(forward, batch, ignored)
         if not outputs:
             continue

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from supernet.closures import ModelCopier
-from supernet.devices import has_float64, takes_strides
+from supernet.devices import has_float64, pack_recurrence, takes_strides
 
 _SCALARS = (int, float, str, type(None))
 # Pinned memory is never handed back, so a whole data set must not pass through it.
@@ -144,7 +144,12 @@ def is_within(name: str, module: str) -> bool:
 
 def copied(model: Model, replacements: dict[int, Any] | None = None) -> Model:
     """A deep copy whose hooks and wrapped methods use the copy. `replacements` are by `id`."""
-    return ModelCopier(model, {} if replacements is None else replacements).copy()
+    # Replaced weights may be shared, or not yet fit their layer. Copying fills the table.
+    is_exact = not replacements
+    twin = ModelCopier(model, {} if replacements is None else replacements).copy()
+    if is_exact:
+        pack_recurrence(twin)
+    return twin
 
 
 def throwaway(model: nn.Module) -> nn.Module:

@@ -62,7 +62,7 @@ def watching(
     def leave(*_: Any) -> None:
         watcher.modules.pop()
 
-    with ExitStack() as hooks, plain_recurrence(model), watcher:
+    with ExitStack() as hooks, plain_recurrence(model.modules()), watcher:
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 enter = module.register_forward_pre_hook(

@@ -105,10 +105,12 @@ def _subsampler(stride: tuple[int, ...]) -> Callable[..., torch.Tensor]:
     return lambda layer, inputs: F.avg_pool2d(inputs[0], 1, stride)
 
 
+def is_depthwise(layer: nn.Module) -> TypeGuard[nn.Conv2d]:
+    return isinstance(layer, nn.Conv2d) and layer.groups == layer.in_channels > 1
+
+
 def _is_slow_in_bf16(layer: nn.Module) -> TypeGuard[nn.Conv2d]:
-    if not isinstance(layer, nn.Conv2d) or not layer.groups == layer.in_channels > 1:
-        return False
-    return max(layer.stride) > 1 or max(layer.kernel_size) > 3
+    return is_depthwise(layer) and (max(layer.stride) > 1 or max(layer.kernel_size) > 3)
 
 
 @torch.autocast("cpu", enabled=False)

@@ -10,7 +10,12 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from cafenet.engine.cpu_kernels import ShortAttentionUnfused, faster_kernels, safe_gradients
+from cafenet.engine.cpu_kernels import (
+    ShortAttentionUnfused,
+    faster_kernels,
+    is_depthwise,
+    safe_gradients,
+)
 from cafenet.errors import as_input_error
 from cafenet.seeding import seeded
 from supernet.devices import takes_strides
@@ -48,7 +53,10 @@ class Hardware:
     def suited_to(self, model: nn.Module, example: Inputs, loss: _Loss | None = None) -> "Hardware":
         """The fastest setting that the model runs in: `view` can fail on channels-last tensors."""
         plain = replace(self, memory_format=torch.contiguous_format)
-        options = [self, plain] if any(each.ndim == 4 for each in example.tensors()) else [plain]
+        has_images = any(each.ndim == 4 for each in example.tensors())
+        # Channels-last, cuDNN takes seconds to build the depthwise kernels of new widths.
+        builds_slowly = self.device.type == "cuda" and any(map(is_depthwise, model.modules()))
+        options = [self, plain] if has_images and not builds_slowly else [plain]
         options += [replace(option, bf16=False) for option in options if self.bf16]
         return next(
             (option for option in options[:-1] if option._trains(model, example, loss)), options[-1]

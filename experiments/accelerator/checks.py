@@ -52,8 +52,9 @@ def gradients(device: str) -> Findings:
         inputs = images.to(hardware.device, memory_format=hardware.memory_format)
         net = hardware.place(copy.deepcopy(net))
         with hardware.training(net):
-            for pattern in range(net.patterns):
-                outputs = net(inputs, net.sample(pattern), pattern)
+            # As in min-min, all patterns run before any gradient is taken.
+            answers = [net(inputs, net.uniform(0.5), pattern) for pattern in range(net.patterns)]
+            for outputs in answers:
                 F.cross_entropy(outputs, labels.to(hardware.device)).backward()
         return torch.cat([each.grad.cpu().flatten() for each in net.parameters()])
 

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -21,7 +20,7 @@ from experiments.accelerator.checks import within
 from experiments.accelerator.isolation import Findings
 from experiments.harness import cross_entropy
 from experiments.speed.turns import ratio, spread
-from supernet.tensors import sent
+from supernet.tensors import Inputs, sent
 
 _TURNS = 5
 
@@ -65,27 +64,31 @@ def graph(device: str) -> Findings:
 
 def steps(device: str) -> Findings:
     """A supernet's step, beside that of the plain network of the same widths."""
-    hardware, found = Hardware.choose(device), {}
+    hardware = Hardware.choose(device)
     size = _Size.on(hardware)
-    batch = size.batch(hardware)
-    for name in size.models:
-        nets = {f"r={offset}": _supernet(name, offset) for offset in (0, 1)}
-        widths = nets["r=1"].sample(0)
-        plain = nets["r=1"].extract(widths)
-        forms: dict[str, tuple[nn.Module, Step]] = {
-            "plain": (plain, lambda batch, rng, plain=plain: cross_entropy(plain, batch))  # type: ignore[misc]
-        }
-        for key, net in nets.items():
-            forms[key] = net, MinMinStep(net, cross_entropy, partial(_always, widths), Ranks())
-        seconds = _in_turns(
-            {key: _timer(*form, lambda: batch, hardware, size) for key, form in forms.items()}
-        )
-        found[name] = {
-            "plain, seconds": spread(seconds["plain"]),
-            "r=0 over plain": ratio(seconds["r=0"], seconds["plain"]),
-            "r=1 over r=0": ratio(seconds["r=1"], seconds["r=0"]),
-        }
+    found = {name: _steps_of(name, hardware, size) for name in size.models}
     return found | {"batches from the host": _transfers(hardware, size)}
+
+
+def _steps_of(name: str, hardware: Hardware, size: _Size) -> Findings:
+    nets = {f"r={offset}": _supernet(name, offset) for offset in (0, 1)}
+    widths = nets["r=1"].sample(0)
+    plain = nets["r=1"].extract(widths)
+    suited = hardware.suited_to(plain, Inputs.of(torch.randn(2, 3, 32, 32)))
+    batch = size.batch(suited)
+    forms: dict[str, tuple[nn.Module, Step]] = {
+        "plain": (plain, lambda batch, rng: cross_entropy(plain, batch))
+    }
+    for key, net in nets.items():
+        forms[key] = net, MinMinStep(net, cross_entropy, lambda rng: widths, Ranks())
+    seconds = _in_turns(
+        {key: _timer(*form, lambda: batch, suited, size) for key, form in forms.items()}
+    )
+    return {
+        "plain, seconds": spread(seconds["plain"]),
+        "r=0 over plain": ratio(seconds["r=0"], seconds["plain"]),
+        "r=1 over r=0": ratio(seconds["r=1"], seconds["r=0"]),
+    }
 
 
 def _transfers(hardware: Hardware, size: _Size) -> Findings:
@@ -110,10 +113,6 @@ def _transfers(hardware: Hardware, size: _Size) -> Findings:
 
 def _supernet(name: str, offset: int) -> cafenet.Supernet:
     return cafenet.Supernet(cafenet.create_model(name), torch.randn(2, 3, 32, 32), offset)
-
-
-def _always(widths: dict[str, int], rng: np.random.Generator) -> dict[str, int]:
-    return widths
 
 
 def _timer(

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
-from supernet.devices import forked_generators, plain_encoders, plain_recurrence
+from supernet.devices import forked_generators, has_recurrence, plain_encoders, plain_recurrence
 from supernet.graph import ChannelGraph
 from supernet.recording import Call, Trace
 from supernet.tensors import Inputs, copied
@@ -69,15 +69,11 @@ def dispatched_flops(model: nn.Module, inputs: Inputs) -> int:
         torch.no_grad(),
         forked_generators(),
         plain_encoders(),
-        plain_recurrence(model),
+        plain_recurrence(model.modules()),
         sdpa_kernel(SDPBackend.MATH),
-        torch.backends.mkldnn.flags(enabled=not _has_recurrence(model), allow_tf32=None),
+        # oneDNN runs a whole LSTM as one kernel, which the counter cannot see into.
+        torch.backends.mkldnn.flags(enabled=not has_recurrence(model.modules()), allow_tf32=None),
         FlopCounterMode(display=False) as counter,
     ):
         inputs.map(torch.clone).feed(counted)
     return counter.get_total_flops() // 2
-
-
-def _has_recurrence(model: nn.Module) -> bool:
-    """oneDNN runs a whole LSTM as one kernel, which the counter cannot see into."""
-    return any(isinstance(module, nn.RNNBase) for module in model.modules())

@@ -15,7 +15,7 @@ from cafenet.engine.hardware import Hardware
 from cafenet.engine.ranks import Ranks
 from cafenet.runs.tensor_files import load_tensors, save_tensors
 from experiments.accelerator.workloads import RowReader
-from supernet.tensors import sent
+from supernet.tensors import Inputs, copied, sent
 from tests.support import batches_of, shrink
 
 CUDA = torch.device("cuda", 0)
@@ -76,6 +76,54 @@ def test_no_gradient_passes_through_cudnns_recurrence_in_eval_mode(monkeypatch):
         call()
         assert set(differentiated) == {False}
     assert torch.backends.cudnn.enabled
+
+
+@pytest.fixture
+def packed(monkeypatch):
+    """As on CUDA, recurrent layers move their weights to new memory. Lists those that did."""
+    layers = []
+
+    @torch.no_grad()
+    def pack(layer):
+        if torch.backends.cudnn.enabled:
+            assert layer.weight_ih_l0.shape[1] == layer.input_size
+            layers.append(layer)
+            for weight in layer._flat_weights:
+                weight.set_(weight.clone(memory_format=torch.contiguous_format))
+
+    monkeypatch.setattr(nn.RNN, "flatten_parameters", pack)
+    return layers
+
+
+def test_the_copies_of_a_recurrent_layer_are_packed_for_cudnn(packed):
+    net = cafenet.Supernet(RowReader(), torch.randn(4, 1, 8, 8))
+    assert copied(net.model).recurrence in packed
+    assert net.extract(net.widest | {"embed": 16}).recurrence in packed
+
+
+def test_cudnn_does_not_pack_the_slices_of_a_recurrent_layer(packed):
+    images = torch.randn(4, 1, 8, 8)
+    net = cafenet.Supernet(RowReader(), images)
+    widths = net.widest | {"embed": 16}
+    small = net.extract(widths)
+    small(images).sum().backward()
+    # Min-min runs the other patterns before it goes back through the best.
+    outputs = [net(images, widths, pattern) for pattern in range(net.patterns)]
+    outputs[0].sum().backward()
+    gradient = net.model.recurrence.weight_ih_l0.grad
+    torch.testing.assert_close(gradient[:, :16], small.recurrence.weight_ih_l0.grad)
+
+
+@pytest.mark.parametrize(
+    ("device", "groups", "is_channels_last"), [(CUDA, 8, False), (CUDA, 1, True), ("cpu", 8, True)]
+)
+def test_depthwise_models_train_channels_first_on_cuda(
+    monkeypatch, device, groups, is_channels_last
+):
+    monkeypatch.setattr(Hardware, "_trains", lambda *arguments: True)
+    model, images = nn.Conv2d(8, 8, 3, groups=groups), Inputs.of(torch.randn(2, 8, 4, 4))
+    suited = Hardware(torch.device(device), bf16=True).suited_to(model, images)
+    assert (suited.memory_format == torch.channels_last, suited.bf16) == (is_channels_last, True)
 
 
 @pytest.mark.parametrize(("size", "is_pinned"), [(16, True), (1 << 27, False)])
