@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from sklearn.metrics import recall_score
 from torch import nn
 
 import cafenet
@@ -84,6 +85,21 @@ def test_labels_in_float64_are_narrowed():
     options["settings"] |= {"search.stages": 1, "supernet.epochs": 1, "retrain.epochs": 1}
     result = cafenet.run(TINY, model=mlp(8, 32, 1), data=(examples, examples), out="run", **options)
     assert result["searched"]["test_loss"] > 0
+
+
+def test_a_metric_that_needs_numpy_works_as_on_the_cpu():
+    def recall(outputs, labels):
+        return recall_score(labels, outputs.argmax(1), average="macro", zero_division=0)
+
+    model, batches = mlp(8, 32, 3), blobs(32)
+    options = {"metric": recall, "settings": {"device": NAME}}
+    result = cafenet.shrink(model, batches, batches, budget="50%", epochs=0, **options)
+    assert result.original.metric == recall(model(batches[0][0]), batches[0][1])
+
+    options["settings"] |= {"search.stages": 1, "supernet.epochs": 1, "retrain.epochs": 1}
+    train, test = stripe_sets()
+    result = cafenet.run(TINY, model=chain(3, 16), data=(train, test), out="run", **options)
+    assert result["searched"]["test_metric"] > 0
 
 
 def test_the_devices_draws_follow_the_seed_and_leave_the_callers_stream():

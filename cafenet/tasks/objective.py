@@ -72,6 +72,21 @@ def guarded(metric: Metric) -> Metric:
     return call
 
 
+def portable(metric: Metric) -> Metric:
+    """As `guarded`. One that fails on a device, as scikit-learn's do, gets tensors on the CPU."""
+    own = guarded(metric)
+
+    def call(outputs: Any, labels: Any) -> Any:
+        try:
+            return own(outputs, labels)
+        except (RuntimeError, TypeError):
+            if tensors_in(outputs)[0].is_cpu:
+                raise
+            return own(*map_tensors(torch.Tensor.cpu, (outputs, labels)))
+
+    return call
+
+
 def accuracy(outputs: Any, labels: torch.Tensor) -> torch.Tensor:
     return (logits_of(outputs).argmax(dim=1) == labels).float().mean() * 100
 

@@ -11,7 +11,7 @@ from cafenet.recipes.schema import AugmentSettings, Recipe, SearchSettings, Trai
 from cafenet.tasks.distillation import distillation_loss
 from cafenet.tasks.images.batches import Batcher, downscaled, even_batches, steps_per_epoch
 from cafenet.tasks.images.sets import Batch, Data, Split
-from cafenet.tasks.objective import Metric, Objective, accuracy, class_dims, guarded, mean_over
+from cafenet.tasks.objective import Metric, Objective, accuracy, class_dims, mean_over, portable
 from cafenet.tasks.probing import probes_of
 from cafenet.tasks.task import Forward, Model, Shard
 from cafenet.zoo.classifier import logits_of
@@ -114,7 +114,7 @@ class ImageTasks:
         """It is scored on training images that it does not train on."""
         own = self._objective.own_metric
         loss = self._objective.loss(self.recipe.supernet.label_smoothing)
-        metric = (guarded(own) if own else accuracy) if search.metric == "accuracy" else None
+        metric = (portable(own) if own else accuracy) if search.metric == "accuracy" else None
         metric = metric or (lambda outputs, labels: -loss(outputs, labels))
         return self._task(*self.search_splits, settings, search.batch_size, metric)
 
@@ -130,7 +130,7 @@ class ImageTasks:
         if classifies(model, self.batcher.example(self.data.train), self.data):
             metrics = {"test_accuracy": accuracy, **metrics}
         return {
-            key: round(replace(task, metric=guarded(metric)).evaluate(model), 4)
+            key: round(replace(task, metric=portable(metric)).evaluate(model), 4)
             for key, metric in metrics.items()
             if metric
         }

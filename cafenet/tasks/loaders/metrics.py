@@ -15,7 +15,7 @@ from cafenet.seeding import seeded
 from cafenet.tasks.loaders.calls import IGNORED_LABEL, Caller, labels_of
 from cafenet.tasks.loaders.head import arrays_in
 from cafenet.tasks.loaders.loader import MOST_HELD_BYTES, Loader, bytes_in
-from cafenet.tasks.objective import guarded, widened
+from cafenet.tasks.objective import portable, widened
 from cafenet.tasks.task import Batch
 from supernet.tensors import map_tensors, tensors_in
 
@@ -119,11 +119,11 @@ class Evaluator:
                 )
         outputs, labels = map(_joined, zip(*answers, strict=True))
         try:
-            return guarded(self._metric)(outputs, labels)
+            return portable(self._metric)(outputs, labels)
         except (AttributeError, TypeError):
             # A metric that is written for logits does not take the object that holds them.
             with suppress(Exception):
-                return guarded(self._metric)(self._predictions(outputs), labels)
+                return portable(self._metric)(self._predictions(outputs), labels)
             raise
 
     def _predictions(self, outputs: Any) -> torch.Tensor:
