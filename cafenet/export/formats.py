@@ -90,9 +90,9 @@ def _write_pt2(path: Path, network: nn.Module, card: Card, sizes: FreeSizes) -> 
     call, free = sizes.traced, torch.export.ShapesCollection()
     for place, tensor in enumerate(call.tensors()):
         free[tensor] = {dim: torch.export.Dim.DYNAMIC for own, dim in sizes.names if own == place}
-    program = torch.export.export(
-        Plain(network, call).eval(), plain(call.args), plain(call.kwargs), dynamic_shapes=free
-    )
+    module, keywords = Plain(network, call).eval(), plain(call.kwargs)
+    module.declare(keywords)
+    program = torch.export.export(module, plain(call.args), keywords, dynamic_shapes=free)
     # They are the user's data, which must not ship with the model.
     program.example_inputs = None
     torch.export.save(program, path, extra_files={_CARD_KEY: json.dumps(card)})

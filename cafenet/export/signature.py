@@ -1,8 +1,9 @@
 """A model's inputs and outputs as named tensors in plain containers, which load anywhere."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, is_dataclass
+from keyword import iskeyword
 from typing import Any
 
 import torch
@@ -50,6 +51,21 @@ class Plain(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given = iter(tensors_in((args, kwargs)))
         return plain_outputs(self._call.map(lambda _: next(given)).feed(self.network))
+
+    def declare(self, keywords: Iterable[str]) -> None:
+        """Name them in `forward`'s signature: torch 2.11 exports no free sizes in `**kwargs`."""
+        usual = inspect.signature(self.forward).parameters
+        named = [
+            inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY)
+            for key in keywords
+            if key.isidentifier() and not iskeyword(key) and key not in usual
+        ]
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return Plain.forward(self, *args, **kwargs)
+
+        vars(forward)["__signature__"] = inspect.Signature([usual["args"], *named, usual["kwargs"]])
+        vars(self)["forward"] = forward
 
 
 def signature(network: nn.Module, call: Inputs, outputs: Any) -> dict[str, Names]:
