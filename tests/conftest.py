@@ -13,6 +13,16 @@ from supernet.rules import RULES
 from tests.support import TINY, Outcome, write_stripes
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cuda", action="store_true", help="let the tests take a GPU")
+
+
+def pytest_configure(config):
+    # Many tests compare bit for bit, which only a CPU promises.
+    if not config.getoption("--cuda"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+
+
 @pytest.fixture(autouse=True)
 def _same_start(tmp_path, monkeypatch):
     torch.manual_seed(0)

@@ -48,7 +48,8 @@ class Idle(nn.Module):
 def test_a_detector_loses_channels_and_an_idle_block(build, epochs):
     model, train = build(backbone(Idle())).eval(), squares(3)
     out = None if epochs else "run"
-    result = shrunk(model, train, evaluate=mean_ap, budget="20%", epochs=epochs, out=out)
+    options = {"budget": "20%", "epochs": epochs, "settings": ONE_CUT | {"device": "cpu"}}
+    result = shrunk(model, train, evaluate=mean_ap, out=out, **options)
     small, images = result.model, train[0][0]
 
     assert len(small.backbone) == 2
@@ -103,7 +104,7 @@ class Pyramid(nn.Module):
         self.head = nn.Sequential(*head)
 
     def forward(self, x):
-        is_first = torch.arange(8) < 4
+        is_first = torch.arange(8, device=x.device) < 4
         return torch.cat([self.head(x * is_first), self.head(x * ~is_first)], dim=1)
 
 

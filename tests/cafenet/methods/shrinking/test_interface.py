@@ -94,7 +94,8 @@ def test_any_batch_goes_whole_to_batch_loss_and_evaluate(epochs):
         return model(batch.left, batch.right, target=batch.target)["box"]
 
     model = Detector()
-    result = shrink(model, train, batch_loss=batch_loss, evaluate=evaluate, epochs=epochs)
+    options = {"epochs": epochs, "settings": {"device": "cpu"}}
+    result = shrink(model, train, batch_loss=batch_loss, evaluate=evaluate, **options)
     assert result.small.metric == pytest.approx(evaluate(result.model, train).item())
     assert result.small.flops == 16 * 9
     assert (result.model.body[1].running_var == 1).all() == (not epochs)

@@ -72,7 +72,8 @@ def test_only_the_widest_is_trained_and_the_commands_give_what_run_gives(
     assert cli("run", *options, "--out", "once").status == 0
     assert is_widest == [True] * 9
     assert cli("train", *options, "--out", "steps").status == 0
-    assert cli("search", "steps").status == cli("retrain", "steps").status == 0
+    for command in ("search", "retrain"):
+        assert cli(command, "steps", "--set=device=cpu").status == 0
     assert outcome_of(tmp_path / "steps") == outcome_of(tmp_path / "once")
 
 

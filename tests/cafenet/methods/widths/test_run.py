@@ -76,7 +76,8 @@ def test_the_three_commands_give_what_run_gives(cli, finished, stripes, tmp_path
     assert {line["phase"] for line in RunFolder("steps").lines(METRICS)} == {"supernet-1"}
     assert cli("retrain", "steps").refuses("cafenet search")
     (tmp_path / "steps").rename("moved")
-    assert cli("search", "moved").status == cli("retrain", "moved").status == 0
+    for command in ("search", "retrain"):
+        assert cli(command, "moved", "--set=device=cpu").status == 0
     assert outcome_of(tmp_path / "moved") == outcome_of(finished)
 
 
