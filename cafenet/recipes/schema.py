@@ -135,7 +135,7 @@ class SupernetSettings(TrainingSettings):
     decay_unused: bool = False
     """Whether weight decay also shrinks the channels that a step did not use."""
     step: Literal["sliced", "masked", "fastest"] = "sliced"
-    """`masked` runs at full width, on CUDA as a graph that is [still unmeasured](limits.md).
+    """`masked` runs at full width, on CUDA as a graph that is [much faster](devices.md#on-an-h100).
     `fastest` times both and picks one."""
 
 
