@@ -4,7 +4,7 @@ A norm across fewer channels divides by another length. Other layers absorb that
 """
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import nn
 
 from supernet.importance import Counted, Probe
 from supernet.layout import Cut
-from supernet.watching import Reading, watching
+from supernet.watching import Enough, Reading, watching
 
 # Each channel has only two unknowns.
 _BATCHES = 4
@@ -42,11 +42,15 @@ def refit_norms(
             own, norm.weight.data = norm.weight.data, norm.weight + 1
             normalised, norm.weight.data = norm.forward(*args) - result, own
             rows.setdefault(name, []).append(torch.stack([normalised, old - result])[:, positions])
+        if not targets:
+            raise Enough
 
     for probe, its_counted in zip(probes[:_BATCHES], counted, strict=False):
         if not (targets := _targets(wide, norms, cut, probe, its_counted) if norms else {}):
             break
-        with ExitStack() as hooks:
+        # Later passes need not run the output layer, which may cost as much as all the others.
+        norms = list(targets)
+        with suppress(Enough), ExitStack() as hooks:
             for name in targets:
                 hook = partial(compare, name)
                 hooks.enter_context(narrow.get_submodule(name).register_forward_hook(hook))
@@ -84,9 +88,11 @@ def _targets(
             kept = torch.from_numpy(cut.positions[reader.axis]).to(activation.device)
             if counted[reading.key].shape == activation.shape[:-1]:
                 targets[latest["name"]] = activation[..., kept], counted[reading.key]
+        if len(targets) == len(norms):
+            raise Enough
         return reading.result()
 
-    with watching(wide, cut.layout, read), ExitStack() as hooks:
+    with suppress(Enough), watching(wide, cut.layout, read), ExitStack() as hooks:
         for name in norms:
             hooks.enter_context(wide.get_submodule(name).register_forward_hook(partial(note, name)))
         probe.loss(wide)

@@ -1,6 +1,6 @@
 """After a cut, let each layer that lost inputs give its old outputs from those that remain."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,11 +10,11 @@ from torch import nn
 
 from supernet.deciding import Decisions
 from supernet.importance import Counted, Probe
-from supernet.layout import Cut, Layout
+from supernet.layout import Cut, Layout, Reader
 from supernet.norm_refit import refit_norms
 from supernet.regression import Ridge, as_matrix, as_weight, input_dim, input_rows, windows
 from supernet.tensors import is_within
-from supernet.watching import Reading, sampled_rows, watching
+from supernet.watching import Enough, Reading, sampled_rows, watching
 
 _ROWS_PER_INPUT = 16
 _MOST_GRAM_ENTRIES = 1 << 26
@@ -28,10 +28,6 @@ class _Layer:
     ridge: Ridge = field(default_factory=Ridge)
     function: str = ""
     bias: torch.Tensor | None = None
-
-
-class _Enough(BaseException):
-    """Ends a forward pass early. No `except Exception` in the model can swallow it."""
 
 
 @torch.no_grad()
@@ -51,10 +47,10 @@ def refit(
     A later pass also makes up for what the earlier ones could not restore, and the layers behind
     a block that is `dropped` make up for that.
     """
-    calls = _layers_that_lost_inputs(wide, cut, probes, dropped)
-    for wave in _waves(narrow, list(dict.fromkeys(calls)), passes):
+    calls, input_dims = _calls(wide, cut, probes[0], dropped)
+    for wave in _waves(narrow, input_dims, passes):
         # A head runs on each level of a pyramid, so a pass ends only after the wave's last call.
-        end = max(at for at, name in enumerate(calls) if name in wave) + 1
+        end = max(at for at, reader in enumerate(calls) if reader.weight in wave) + 1
         later = set(calls[end:]) - set(calls[:end])
         fit = _Wave(wide, narrow, narrow_layout, cut, wave, later, len(probes))
         for probe, its_counted in zip(probes, counted, strict=True):
@@ -63,37 +59,40 @@ def refit(
     refit_norms(wide, narrow, cut, probes, counted)
 
 
-def _layers_that_lost_inputs(
-    wide: nn.Module, cut: Cut, probes: Sequence[Probe], dropped: Collection[str]
-) -> list[str]:
-    """Once for each of their calls."""
-    names: list[str] = []
+def _calls(
+    wide: nn.Module, cut: Cut, probe: Probe, dropped: Collection[str]
+) -> tuple[list[Reader], dict[str, int]]:
+    """The readers of one pass; and the weights to refit, with the dimension of their inputs."""
+    readers: list[Reader] = []
+    input_dims: dict[str, int] = {}
     parameters, passed = dict(wide.named_parameters()), list[bool]()
 
     def note(reading: Reading) -> Any:
+        readers.append(reading.reader)
         name, axis = reading.reader.weight, reading.reader.axis
         is_cut = len(cut.positions[axis]) < len(cut.layout.axes[axis])
-        is_weight = name in parameters and input_dim(reading, parameters[name]) is not None
-        if (is_cut or passed) and name and is_weight:
-            names.append(name)
+        stays = name in parameters and not any(is_within(name, block) for block in dropped)
+        dim = input_dim(reading, parameters[name]) if name and stays else None
+        if (is_cut or passed) and name and dim is not None:
+            input_dims[name] = dim
         return reading.result()
 
     with watching(wide, cut.layout, note), ExitStack() as hooks:
         for block in map(wide.get_submodule, dropped):
             hooks.enter_context(block.register_forward_hook(lambda *_: passed.append(True)))
-        probes[0].loss(wide)
-    return [name for name in names if not any(is_within(name, block) for block in dropped)]
+        probe.loss(wide)
+    return readers, input_dims
 
 
-def _waves(narrow: nn.Module, names: Sequence[str], passes: int) -> list[list[str]]:
+def _waves(narrow: nn.Module, input_dims: Mapping[str, int], passes: int) -> list[list[str]]:
     """Consecutive layers that are fitted together, as far as their Gram matrices fit in memory."""
     waves: list[list[str]] = []
     entries = 0
-    for name in names:
+    for name, dim in input_dims.items():
         weight = narrow.get_parameter(name)
-        own = (weight.numel() // min(weight.shape[:2])) ** 2
+        own = (weight[0].numel() if dim else len(weight)) ** 2
         entries += own
-        if not waves or len(waves[-1]) >= len(names) / passes or entries > _MOST_GRAM_ENTRIES:
+        if not waves or len(waves[-1]) >= len(input_dims) / passes or entries > _MOST_GRAM_ENTRIES:
             waves.append([])
             entries = own
         waves[-1].append(name)
@@ -108,7 +107,7 @@ class _Wave:
         narrow_layout: Layout,
         cut: Cut,
         names: Sequence[str],
-        later: set[str],
+        later: set[Reader],
         batches: int,
     ) -> None:
         self._wide, self._narrow, self._narrow_layout, self._cut = wide, narrow, narrow_layout, cut
@@ -120,10 +119,10 @@ class _Wave:
         self._counted = counted
         self._targets: dict[Any, tuple[Any, ...]] = {}
         remembering = watching(self._wide, self._cut.layout, self._remember)
-        with suppress(_Enough), remembering, decisions.noted(self._wide):
+        with suppress(Enough), remembering, decisions.noted(self._wide):
             probe.loss(self._wide)
         comparing = watching(self._narrow, self._narrow_layout, self._compare)
-        with suppress(_Enough), comparing, decisions.imposed(self._narrow):
+        with suppress(Enough), comparing, decisions.imposed(self._narrow):
             probe.loss(self._narrow)
 
     def solve(self) -> None:
@@ -137,8 +136,8 @@ class _Wave:
 
     def _remember(self, reading: Reading) -> Any:
         name, counted = reading.reader.weight, self._counted.get(reading.key)
-        if name in self._later:
-            raise _Enough
+        if reading.reader in self._later:
+            raise Enough
         result = reading.result()
         if name in self._layers and counted is not None:
             positions = reading.activation.movedim(reading.reader.dim, -1).shape[:-1]
@@ -162,8 +161,8 @@ class _Wave:
 
     def _compare(self, reading: Reading) -> Any:
         name = reading.reader.weight
-        if name in self._later or not self._targets:
-            raise _Enough
+        if reading.reader in self._later or not self._targets:
+            raise Enough
         shape, *target = self._targets.pop(reading.key, (None,))
         if name is None or shape != reading.activation.movedim(reading.reader.dim, -1).shape[:-1]:
             return reading.result()

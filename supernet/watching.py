@@ -18,6 +18,10 @@ from supernet.tensors import Inputs
 _LEAST_ROWS = 4096
 
 
+class Enough(BaseException):
+    """Ends a forward pass early. No `except Exception` in the model can swallow it."""
+
+
 @dataclass(frozen=True)
 class Reading:
     """One such call, before it is made."""
