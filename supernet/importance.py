@@ -30,8 +30,8 @@ from supernet.tracing.stacks import Block
 from supernet.watching import Reading, sampled_rows, watching
 
 _ROWS_PER_CHANNEL = 16
-# About what the other channels leave of a wide layer's last ones, where rows are plenty.
-_LEAST_UNPREDICTED = 0.1
+# Of a channel's loss. With it, few rows give about the cut that plenty of rows give.
+_LEAST_UNPREDICTED = 0.25
 # Of the mean squared gradient. An example with less has only rounding errors to scale up.
 _ROUNDING = 1e-12
 UNKNOWN = 1e100
