@@ -26,7 +26,7 @@ from cafenet.tasks.signatures import Signatures, projected
 from cafenet.tasks.values import check_values
 from supernet.network import Supernet
 
-_BATCHES_TRIED_IN_A_HURRY = 8
+_BATCHES_TRIED_IN_A_HURRY = 4
 
 
 def tried_task(
