@@ -1,6 +1,7 @@
 """Fit the cuts to a time limit, so that they leave the training its time."""
 
 import math
+import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
@@ -18,7 +19,7 @@ from cafenet.methods.shrinking.settings import (
     stages_to_budget,
 )
 from cafenet.methods.shrinking.trial_cut import CutSeconds, Timings, time_a_cut
-from cafenet.recipes.schema import MAX_EPOCHS
+from cafenet.recipes.schema import MAX_EPOCHS, ShrinkSettings
 from cafenet.tasks.objective import widened
 
 # Estimates err to both sides.
@@ -31,6 +32,9 @@ _MARGIN = 1.25
 # Later cuts, and the last evaluation, are of a smaller model.
 _SMALLER = 0.7
 _UPDATES_THAT_REPAIR = 80
+# Times the set-up so far, and a slow processor's time to rank the channels.
+_AMPLE = 4
+_RANKING_SECONDS_PER_CUBED_CHANNEL = 3e-11
 
 _REPORT_SECONDS = 0.5
 _SETTINGS = {
@@ -67,8 +71,9 @@ class Planner:
             is_short = self._available(descent, call.left()) < repair
             return is_short or not _training_repairs(descent, given)
 
+        roughly = ranks.from_leader(lambda: self._training_absorbs_errors(descent, call, given))
         with descent.runtime.progress.task("Timing a cut", 1):
-            cut = time_a_cut(descent, allocate, needs_refit)
+            cut = time_a_cut(descent, allocate, needs_refit, roughly)
         plan, durations = ranks.from_leader(lambda: self._plan(descent, cut, call.left(), given))
         if (batches := plan.pop("batches")) < len(task.sample):
             # A resumed run finds its batches again from this number, by the first one's size.
@@ -113,6 +118,20 @@ class Planner:
             raise _too_short(settings.time_limit or 0, lacking, given)
         return plan, Durations(cuts(1), model, reading, self._wrap_up(descent))
 
+    def _training_absorbs_errors(
+        self, descent: Descent, call: Countdown, given: Collection[str]
+    ) -> bool:
+        """After the only cut, it takes whatever is left, so a whole trial would just shorten it."""
+        settings, set_up = descent.recipe.shrink, time.perf_counter() - self.started
+        channels = (each.max_width // each.unit for each in descent.net.width.variables)
+        ranking = _RANKING_SECONDS_PER_CUBED_CHANNEL * sum(count**3 for count in channels)
+        return (
+            _fills_the_limit(settings)
+            and settings.stages == 1
+            and {_SETTINGS["batches"], _SETTINGS["refit_passes"]}.isdisjoint(given)
+            and self._available(descent, call.left()) > _AMPLE * (set_up + ranking)
+        )
+
     def _available(self, descent: Descent, left: float) -> float:
         """For the cuts and the training of one network."""
         return (left - self._wrap_up(descent)) / self.networks - self.timings.seconds["evaluation"]
@@ -125,12 +144,14 @@ class Planner:
         return timed * seconds["preparing"] + timing + _REPORT_SECONDS * bool(descent.writer)
 
 
+def _fills_the_limit(settings: ShrinkSettings) -> bool:
+    return settings.epochs == MAX_EPOCHS and settings.max_drop is None
+
+
 def _training_repairs(descent: Descent, given: Collection[str]) -> bool:
     """At our rates for batch norm, a classifier's soon does all that a refit would."""
-    settings = descent.recipe.shrink
     return (
-        settings.epochs == MAX_EPOCHS
-        and settings.max_drop is None
+        _fills_the_limit(descent.recipe.shrink)
         and not descent.optimizer
         and {"shrink.lr", "shrink.kernel_lr", _SETTINGS["refit_passes"]}.isdisjoint(given)
         and has_batch_norm(descent.net)

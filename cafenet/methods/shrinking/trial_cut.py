@@ -68,11 +68,12 @@ class _TimedTask(LoaderTask):
 
 
 def time_a_cut(
-    descent: Descent, allocate: Allocator, needs_refit: Callable[[float], bool]
+    descent: Descent, allocate: Allocator, needs_refit: Callable[[float], bool], roughly: bool
 ) -> CutSeconds:
     """It goes half of the way to the budget, and is thrown away.
 
-    `needs_refit` is told the seconds of a step, so that no refit is tried in vain.
+    `needs_refit` is told the seconds of a step, so that no refit is tried in vain. If `roughly`,
+    only the importance is timed: the refit's two models are taken to need as long as its gradient.
     """
     net, constraints, timings = descent.net, descent.constraints, Timings()
     parts = {each.name: getattr(descent.task, each.name) for each in fields(descent.task)}
@@ -84,6 +85,9 @@ def time_a_cut(
         cutter.measure(net)
     seconds, importance = timings.seconds, timings.seconds["importance"]
     cutter.refit_passes = min(cutter.refit_passes, int(needs_refit(importance)))
+    if roughly:
+        refit = importance * cutter.refit_passes
+        return CutSeconds(0, importance, refit, refit / 3, bool(cutter.refit_passes))
     with timings.of("choice"):
         choice = cutter.chosen(net, geometric_stages(widest, constraints.limits, 2)[0])
     seconds["forward"] = 0

@@ -2,6 +2,7 @@
 
 import re
 from datetime import timedelta
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from tests.support import blobs, mlp, read_json, shrink
 
 WEIGHTS = 8 * 64 + 64 * 64 + 64 * 3
 TRAIN = blobs(256)
+NARROW = [(inputs[:, :1], labels) for inputs, labels in TRAIN]
 MASKS = [(inputs, labels[:, None].repeat(1, 2)) for inputs, labels in TRAIN]
 
 
@@ -166,13 +168,49 @@ def test_only_a_training_that_repairs_the_cut_gets_the_time_of_the_refit(
     assert bool(refits) == bool(refit_passes)
 
 
-def test_work_that_no_number_of_batches_changes_leaves_the_batches_their_share(clock, monkeypatch):
+@pytest.mark.parametrize(
+    ("options", "is_tried"),
+    [
+        ({}, False),
+        ({"time_limit": 60}, True),
+        ({"epochs": 1000}, True),
+        ({"settings": {"shrink.stages": 2}}, True),
+        ({"settings": {"shrink.calibration_examples": 64}}, True),
+        ({"build": lambda: mlp(1, 20_000, 3), "train": NARROW, "val": NARROW[:1]}, True),
+    ],
+    ids=["ample", "short", "epochs", "stages", "given examples", "slow ranking"],
+)
+def test_no_whole_cut_is_tried_where_training_makes_up_for_a_poor_estimate(
+    clock, monkeypatch, options, is_tried
+):
+    def stop(descent, allocate, needs_refit, roughly):
+        assert roughly != is_tried
+        raise Killed
+
+    monkeypatch.setattr("cafenet.methods.shrinking.planning.time_a_cut", stop)
+    with pytest.raises(Killed):
+        clock.timed(**{"time_limit": 900} | options)
+
+
+def test_a_rough_estimate_ranks_only_once_and_leaves_most_of_the_time_to_train(clock, monkeypatch):
+    ranked = Mock(wraps=dpstrf)
+    monkeypatch.setattr("supernet.importance.dpstrf", ranked)
+    result, seconds = clock.timed(time_limit=200)
+    assert ranked.call_count == len(result.small.widths)
+    assert 180 < seconds < 206
+    assert 3 * len(clock.rates) * result.small.flops / WEIGHTS > 0.7 * seconds
+
+
+@pytest.mark.parametrize("epochs", [None, 1000])
+def test_work_that_no_number_of_batches_changes_leaves_the_batches_their_share(
+    clock, monkeypatch, epochs
+):
     def slow(*arguments, **options):
         clock.now += 40
         return dpstrf(*arguments, **options)
 
     monkeypatch.setattr("supernet.importance.dpstrf", slow)
-    _, seconds = clock.timed(time_limit=500, out="run")
+    _, seconds = clock.timed(time_limit=500, epochs=epochs, out="run")
     assert 450 < seconds < 515
     assert plan_in("run")["calibration_examples"] == 256
 
