@@ -141,9 +141,11 @@ def test_a_uniform_finalist_may_be_wider_than_the_last_supernet(cli, stripes, mo
 
     def first_narrow(search, title, uniform, *starts, **options):
         found = winner(search, title, uniform, *starts, **options)
+        group = search._space.groups[-1]
         if starts:
+            assert group.max_width < uniform[group.name]
             return found | {"widths": uniform}
-        return found | {"widths": uniform | dict([min(found["widths"].items())])}
+        return found | {"widths": uniform | {group.name: group.legal_widths()[0]}}
 
     monkeypatch.setattr(Search, "winner", first_narrow)
     options = (TINY, "--data", stripes, *BY_IMPORTANCE, "--out", "a")
