@@ -31,11 +31,6 @@ __all__ = [
     "shrink",
 ]
 
-# Importing the sub-package `export` binds its name here, but only the first time. So that happens
-# now, and the name is freed for the function.
-import_module("cafenet.export")
-del globals()["export"]
-
 _HOMES = {
     "Supernet": "supernet.network",
     "create_model": "cafenet.zoo",

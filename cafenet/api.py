@@ -10,12 +10,12 @@ from typing import Any
 from torch import nn
 
 from cafenet.engine.optimizer import OptimizerFactory
-from cafenet.export.evaluation import measure
-from cafenet.export.examples import given_example
-from cafenet.export.exporting import Export, export_network
-from cafenet.export.named_result import check_test_set
-from cafenet.export.result import ExportableResult, exportable
-from cafenet.export.stored import finished_in
+from cafenet.exporting.evaluation import measure
+from cafenet.exporting.examples import given_example
+from cafenet.exporting.exporting import Export, export_network
+from cafenet.exporting.named_result import check_test_set
+from cafenet.exporting.result import ExportableResult, exportable
+from cafenet.exporting.stored import finished_in
 from cafenet.files import user_path
 from cafenet.methods.plans import announce_shrinking
 from cafenet.methods.request import Request
@@ -30,10 +30,10 @@ from cafenet.methods.widths.pipeline import Pipeline
 from cafenet.recipes.reading import Flat, flatten
 from cafenet.report.page import draw_report
 from cafenet.runs.folder import REPORT, RunFolder, default_out
+from cafenet.tasks.calls import BatchLoss
+from cafenet.tasks.data_file import UserData
 from cafenet.tasks.images.loading import DataSource
-from cafenet.tasks.loaders.calls import BatchLoss
-from cafenet.tasks.loaders.data_file import UserData
-from cafenet.tasks.loaders.metrics import Evaluate
+from cafenet.tasks.metrics import Evaluate
 from cafenet.tasks.objective import Metric, Objective
 from cafenet.zoo.network_files import load_network
 from cafenet.zoo.sources import ModelSource

@@ -34,9 +34,9 @@ from cafenet.recipes.reading import Flat
 from cafenet.recipes.schema import Recipe, SearchSettings
 from cafenet.runs.folder import RunFolder
 from cafenet.runs.manifest import versions
+from cafenet.tasks.batch import Batch, Model
 from cafenet.tasks.images.loading import load_data
 from cafenet.tasks.images.sets import Split
-from cafenet.tasks.task import Batch, Model
 from supernet.dimensions import Widths
 from supernet.network import Supernet
 

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 import cafenet
+from cafenet.engine.distributed import Ranks
 from cafenet.engine.hardware import Hardware
 from cafenet.engine.optimizer import Optimizer
-from cafenet.engine.ranks import Ranks
 from cafenet.engine.steps import Step
-from cafenet.methods.widths.supernet_steps import MaskedStep, MinMinStep
+from cafenet.methods.supernet_steps import MaskedStep, MinMinStep
 from cafenet.recipes.schema import SupernetSettings
 from experiments.harness import cross_entropy, save_result
 from experiments.speed.turns import ratio, spread

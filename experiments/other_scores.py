@@ -13,12 +13,12 @@ from cafenet.engine.steps import PlainStep, Step
 from cafenet.engine.trainer import Trainer
 from cafenet.methods.widths.pipeline import Pipeline
 from cafenet.methods.widths.supernet_training import width_sampler
+from cafenet.tasks.batch import Batch
 from cafenet.tasks.images.task import ImageTask
 from cafenet.tasks.probing import probes_of
-from cafenet.tasks.task import Batch
 from supernet.dimensions import Widths
-from supernet.losses import estimate_losses
 from supernet.network import Supernet
+from supernet.pruning.saliency import estimate_saliency
 
 Score = Callable[[Widths], float]
 
@@ -79,8 +79,8 @@ def by_importance(pipeline: Pipeline) -> Score:
     batches = list(task.batcher.plain(drawn, task.validation_batch_size))
     sizes = [len(labels) for _, labels in batches]
     probes = probes_of(task.forward, batches, sizes, of_outputs=False)
-    with pipeline.runtime.hardware.quick_products():
-        losses = estimate_losses(net.eval(), probes).losses(net.space(), {})
+    with pipeline.runtime.hardware.bf16_matmul():
+        losses = estimate_saliency(net.eval(), probes).losses(net.space(), {})
     lost = {
         group.name: dict(zip(group.legal_widths(), own, strict=True))
         for group, own in zip(net.groups, losses, strict=True)

@@ -10,14 +10,14 @@ from search.space import Candidate, Genes, Limit, Space
 
 _TRIED_PER_ROUND = 3
 
-Losses = Sequence[NDArray[np.float64]]
+Saliency = Sequence[NDArray[np.float64]]
 """`losses[variable][choice]` is what that choice loses against the variable's largest."""
 
 
 def cut_with_blocks(
     choices: Sequence[Sequence[int]],
     limits: Mapping[str, Limit],
-    losses: Losses,
+    losses: Saliency,
     inner: Mapping[int, Sequence[int]],
     least_load: float = 0.0,
 ) -> Candidate:
@@ -71,7 +71,7 @@ def cut_with_blocks(
     return best
 
 
-def cut_by_importance(space: Space, losses: Losses) -> Candidate:
+def cut_by_importance(space: Space, losses: Saliency) -> Candidate:
     def loads(genes: Genes) -> NDArray[np.float64]:
         values = space.candidate(genes)
         return np.array([limit.cost(values) / limit.maximum for limit in space.limits.values()])

@@ -8,7 +8,7 @@ from supernet.tracing.grouping import DependencyGroup
 
 
 @dataclass(frozen=True)
-class Group:
+class Variable:
     """Channels that change together. All numbers count output channels of the first layer.
 
     A block is a group too, of width 1 or 0, and so is the height of the images.
@@ -43,12 +43,12 @@ class Group:
         dimension: DimensionName,
         values: tuple[int, ...],
         layers: tuple[str, ...] = (),
-    ) -> "Group":
+    ) -> "Variable":
         own = values[-1]
         return cls(name, layers, own, own, 1, 1, dimension=dimension, newer=True, values=values)
 
     @classmethod
-    def of(cls, tied: DependencyGroup, align: int, widen: float) -> "Group":
+    def of(cls, tied: DependencyGroup, align: int, widen: float) -> "Variable":
         width = len(tied.atoms) * tied.unit
         step = aligned_step(width, tied.unit, align)
         max_width = max(width, round(width * widen / step) * step) if widen > 1 else width

@@ -20,7 +20,7 @@ from supernet.dimensions import Dimension, Widths
 from supernet.dimensions.depth import Depth
 from supernet.dimensions.resolution import Resolution
 from supernet.dimensions.width import Width
-from supernet.groups import Group
+from supernet.groups import Variable
 from supernet.layout import Cut, Layout
 from supernet.limits import DIMENSIONS, MAX_OFFSET, MAX_WIDEN
 from supernet.output_importance import output_importance
@@ -30,7 +30,7 @@ from supernet.space import SearchSpace
 from supernet.statistics import recalibrate
 from supernet.tensors import Inputs, copied, device_of, map_tensors
 from supernet.variables import find_variables
-from supernet.widening import widened
+from supernet.widening import widen_model
 
 
 class Supernet(nn.Module):
@@ -69,11 +69,11 @@ class Supernet(nn.Module):
         self.offset, self.patterns, self.training = offset, pattern_count(offset), model.training
         self.found, self.frozen, self.cost_models = found, dict(found.frozen), dict(found.costs)
         counts = [group.max_width // group.unit for group in found.groups if not group.values]
-        self._adopt(*widened(model, found.layout, counts), found.groups)
+        self._adopt(*widen_model(model, found.layout, counts), found.groups)
         self.adopt_bins(self.space().binned(bin_size, self.cost_models["flops"].sensitivities))
 
     @property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[Variable]:
         return [variable for dimension in self._dimensions for variable in dimension.variables]
 
     def uniform(self, ratio: float) -> dict[str, int]:
@@ -268,7 +268,7 @@ class Supernet(nn.Module):
     def _dimensions(self) -> list[Dimension]:
         return [self.width, self.depth, self.resolution]
 
-    def _adopt(self, model: nn.Module, layout: Layout, groups: Sequence[Group]) -> None:
+    def _adopt(self, model: nn.Module, layout: Layout, groups: Sequence[Variable]) -> None:
         costs = self.cost_models["flops"].sensitivities([group.max_width for group in groups])
         groups = [replace(each, sensitivity=cost) for each, cost in zip(groups, costs, strict=True)]
         blocks = slice(len(layout.orders), len(layout.orders) + len(self.found.blocks))

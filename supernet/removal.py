@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from supernet import configs
+from supernet.huggingface import configs
 
 _COUNTS_BLOCKS = re.compile(r"depth|(n|num)_?\w*(layer|block)s?")
 _ORIGINS = "original_keys"

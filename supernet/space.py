@@ -10,10 +10,10 @@ import numpy as np
 from flops.bins import sensitive_bins, useful_bin_sizes
 from flops.budget import format_costs, parse_budget
 from flops.constraints import Constraints
-from search.importance_cut import Losses, cut_with_blocks
+from search.importance_cut import Saliency, cut_with_blocks
 from search.space import BUDGET_TOLERANCE, Candidate, Limit, Space
 from supernet.dimensions import Widths
-from supernet.groups import Group
+from supernet.groups import Variable
 
 MarginalCosts = Callable[[Sequence[int]], list[float]]
 """From the groups' widths to what one channel of each costs, which bins are sensitive to."""
@@ -27,7 +27,7 @@ class BudgetOutOfReach(ValueError):
 
 @dataclass(frozen=True)
 class SearchSpace:
-    groups: Sequence[Group]
+    groups: Sequence[Variable]
     frozen: Mapping[str, str]
     min_ratio: float = 0.0
 
@@ -111,7 +111,7 @@ class SearchSpace:
             if group.values
         }
 
-    def cut(self, constraints: Constraints, losses: Losses, least_load: float = 0.0) -> Widths:
+    def cut(self, constraints: Constraints, losses: Saliency, least_load: float = 0.0) -> Widths:
         """What loses the least within the limits. `losses` has one for each legal value."""
         choices = [group.legal_widths(self.min_ratio) for group in self.groups]
         limits = limits_of(constraints)

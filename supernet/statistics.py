@@ -15,17 +15,17 @@ SetModes = Callable[[nn.Module], object]
 
 
 @contextmanager
-def own_statistics(model: nn.Module, at_rest: SetModes | None = None) -> Iterator[list[Any]]:
+def own_statistics(model: nn.Module, eval_mode: SetModes | None = None) -> Iterator[list[Any]]:
     """Yields the norm layers. Modes and momenta are restored afterwards.
 
-    `at_rest` sets the other modules' modes, where eval mode would feed the norms other things
+    `eval_mode` sets the other modules' modes, where eval mode would feed the norms other things
     than training does: a detector's head learns on sampled regions, and not on all proposals.
     """
     modes = {module: module.training for module in model.modules()}
     momenta = {module: module.momentum for module in modes if isinstance(module, _NormBase)}
-    if at_rest:
-        at_rest(model)
-    for module in momenta if at_rest else modes:
+    if eval_mode:
+        eval_mode(model)
+    for module in momenta if eval_mode else modes:
         module.training = module in momenta
     try:
         yield list(momenta)
@@ -37,7 +37,9 @@ def own_statistics(model: nn.Module, at_rest: SetModes | None = None) -> Iterato
 
 
 @torch.no_grad()
-def recalibrate(model: nn.Module, batches: Iterable[Any], at_rest: SetModes | None = None) -> None:
+def recalibrate(
+    model: nn.Module, batches: Iterable[Any], eval_mode: SetModes | None = None
+) -> None:
     """Replace the running statistics with their mean over `batches`, weighted by size."""
     size = seen = 0
     weights = Counter[nn.Module]()
@@ -48,7 +50,7 @@ def recalibrate(model: nn.Module, batches: Iterable[Any], at_rest: SetModes | No
             weights[norm] += size
             norm.momentum = size / weights[norm]
 
-    with own_statistics(model, at_rest) as norms, ExitStack() as hooks:
+    with own_statistics(model, eval_mode) as norms, ExitStack() as hooks:
         for norm in norms:
             hooks.enter_context(norm.register_forward_pre_hook(weigh))
         for inputs in map(Inputs.of, batches):

@@ -9,7 +9,7 @@ from torch import nn
 
 from flops.cost import CostByResolution, Polynomial
 from supernet.block_outputs import BlockOutput
-from supernet.groups import Group
+from supernet.groups import Variable
 from supernet.layout import Layout
 from supernet.recording import Ids
 from supernet.tensors import is_within
@@ -26,7 +26,7 @@ from supernet.tracing.tracer import TracedModel, trace_model
 
 @dataclass(frozen=True)
 class Variables:
-    groups: list[Group]
+    groups: list[Variable]
     """Those of channels, then one for each of the `blocks`, and last the resolution."""
     layout: Layout
     blocks: list[Block]
@@ -53,12 +53,15 @@ def find_variables(
     widen: float,
 ) -> Variables:
     def atom_counts(tied: DependencyGroup) -> list[int]:
-        return [width // tied.unit for width in Group.of(tied, align, widen).legal_widths()]
+        return [width // tied.unit for width in Variable.of(tied, align, widen).legal_widths()]
 
     traced = trace_model(model, example)
     requested, layers = frozen_by_name(traced, freeze)
     grouping = checked_grouping(traced, requested + _left_out(traced, dimensions), atom_counts)
-    groups, layout = [Group.of(tied, align, widen) for tied in grouping.groups], grouping.layout()
+    groups, layout = (
+        [Variable.of(tied, align, widen) for tied in grouping.groups],
+        grouping.layout(),
+    )
 
     blocks: list[Block] = []
     fixed_blocks: dict[str, str] = {}
@@ -79,7 +82,7 @@ def find_variables(
         resizings = {height: resizing for height, (resizing, _) in smaller.items()}
         own = (image_sides(traced.inputs) or (0,))[0]
         heights = (*sorted(smaller), own)
-        groups.append(Group.listed(_free("resolution", groups), "resolution", heights))
+        groups.append(Variable.listed(_free("resolution", groups), "resolution", heights))
         by_height = {height: cost for height, (_, cost) in smaller.items()}
         flops = CostByResolution(by_height | {own: costs.flops()})
         params = CostByResolution(dict.fromkeys(heights, costs.params()))
@@ -117,18 +120,18 @@ def _left_out(traced: TracedModel, dimensions: Collection[str]) -> list[tuple[Id
     ]
 
 
-def _with_blocks(groups: list[Group], blocks: Sequence[Block]) -> list[Group]:
+def _with_blocks(groups: list[Variable], blocks: Sequence[Block]) -> list[Variable]:
     gates = {block.name: _free(block.name, groups) for block in blocks}
 
-    def gate_of(group: Group) -> str | None:
+    def gate_of(group: Variable) -> str | None:
         holders = (name for name in gates if all(is_within(each, name) for each in group.layers))
         return gates.get(next(holders, ""))
 
     return [replace(group, block=gate_of(group)) for group in groups] + [
-        Group.listed(gate, "depth", (0, 1), layers=(name,)) for name, gate in gates.items()
+        Variable.listed(gate, "depth", (0, 1), layers=(name,)) for name, gate in gates.items()
     ]
 
 
-def _free(name: str, groups: Sequence[Group]) -> str:
+def _free(name: str, groups: Sequence[Variable]) -> str:
     """A block that holds weights of its own has a width group of its name."""
     return f"{name}#kept" if any(group.name == name for group in groups) else name

@@ -12,7 +12,9 @@ from supernet.recording import Ids
 from supernet.tensors import named_tensors
 
 
-def widened(model: nn.Module, layout: Layout, counts: Sequence[int]) -> tuple[nn.Module, Layout]:
+def widen_model(
+    model: nn.Module, layout: Layout, counts: Sequence[int]
+) -> tuple[nn.Module, Layout]:
     """A copy with `counts` atoms in each group, whose first atoms are the model's own.
 
     New atoms stand behind the group's last one, wherever that occurs. Their weights are drawn

@@ -79,7 +79,7 @@ def _on_cpu(op, *args, **kwargs):
         given[id(host := _as_host(tensor))] = tensor
         return host
 
-    def handed_back(host):
+    def to_contiguous(host):
         own = given.get(id(host))
         if own is None:
             return _as_device(host) if stays else host
@@ -90,7 +90,7 @@ def _on_cpu(op, *args, **kwargs):
     _check(op, args, given.values())
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     with _own_generator() if is_random else nullcontext():
-        return _mapped(handed_back, op(*hosts, **options))
+        return _mapped(to_contiguous, op(*hosts, **options))
 
 
 def _mapped(change, value):

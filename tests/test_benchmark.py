@@ -132,7 +132,7 @@ def test_the_peer_follows_the_blocks_in_the_hidden_channels_that_it_has_kept(clo
 
 def test_the_peer_may_distil_without_the_features(workload, monkeypatch):
     monkeypatch.setattr("experiments.benchmark.peer_teacher.is_behind", lambda *_: True)
-    monkeypatch.setattr("cafenet.methods.shrinking.teacher.feature_loss", lambda *_: 1.0)
+    monkeypatch.setattr("cafenet.methods.distillation.feature_loss", lambda *_: 1.0)
     losses = []
     for features in (True, False):
         training = Training(workload, PeerSettings(distill=True, features=features))

@@ -8,12 +8,12 @@ import torch
 
 from cafenet import api
 from cafenet.cli import tables
+from cafenet.engine.distributed import is_leader
 from cafenet.engine.profiling import measure_profile
-from cafenet.engine.ranks import is_leader
 from cafenet.errors import InputError, as_input_error
-from cafenet.export.evaluation import measure
-from cafenet.export.exporting import check_destination
-from cafenet.export.formats import FORMATS, check_format_name
+from cafenet.exporting.evaluation import measure
+from cafenet.exporting.exporting import check_destination
+from cafenet.exporting.formats import FORMATS, check_format_name
 from cafenet.files import write_bytes, write_json
 from cafenet.methods.budgets import require_groups
 from cafenet.methods.request import Request
@@ -25,7 +25,7 @@ from cafenet.recipes.reading import Flat, parse_assignment
 from cafenet.recipes.schema import Recipe
 from cafenet.report.page import report_page
 from cafenet.runs.folder import REPORT, RunFolder, default_out
-from cafenet.tasks.loaders.data_file import UserData
+from cafenet.tasks.data_file import UserData
 from supernet.network import Supernet
 from supernet.tensors import Inputs
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import ByteSize, TypeAdapter
 
 from cafenet.cli import tables
-from cafenet.engine.ranks import is_leader
+from cafenet.engine.distributed import is_leader
 from cafenet.errors import InputError, as_input_error
 from cafenet.methods import cell_search, scaling
 from cafenet.methods.request import Request

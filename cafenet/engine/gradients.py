@@ -13,8 +13,8 @@ import torch
 from torch import nn
 from torch.autograd.function import BackwardCFunction
 
+from cafenet.engine.distributed import Ranks
 from cafenet.engine.folded_norm import Normalise
-from cafenet.engine.ranks import Ranks
 from supernet.block_outputs import Fork
 from supernet.tensors import sent
 

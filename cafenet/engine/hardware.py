@@ -73,7 +73,7 @@ class Hardware:
         return torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False)
 
     @contextmanager
-    def quick_products(self) -> Iterator[None]:
+    def bf16_matmul(self) -> Iterator[None]:
         """Matrix products keep their fp32 tensors, but may round their factors to bf16.
 
         On a CPU that also takes them from MKL to oneDNN, which is three times as fast on AMD's.
@@ -132,7 +132,7 @@ class Hardware:
         return True
 
 
-def handed_back(model: nn.Module, device: torch.device | str = "cpu") -> nn.Module:
+def to_contiguous(model: nn.Module, device: torch.device | str = "cpu") -> nn.Module:
     """In the usual memory layout, as a user expects it."""
     return Hardware(torch.device(device), False, torch.contiguous_format).place(model)
 

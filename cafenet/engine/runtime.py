@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from cafenet.engine.distributed import Ranks, is_leader
 from cafenet.engine.hardware import Hardware
-from cafenet.engine.ranks import Ranks, is_leader
 from cafenet.progress import Progress
 
 

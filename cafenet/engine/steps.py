@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from cafenet.seeding import same_streams
-from cafenet.tasks.task import Batch, Model, Task
+from cafenet.tasks.batch import Batch, Model
+from cafenet.tasks.task import Task
 
 Step = Callable[[Batch, np.random.Generator], torch.Tensor]
 """From a batch and a generator that all ranks share, to the loss to back-propagate."""

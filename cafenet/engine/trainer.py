@@ -15,14 +15,15 @@ from torch.nn.modules.batchnorm import _NormBase
 from cafenet.engine.dropout import without_dropout
 from cafenet.engine.gradients import GradientAverage
 from cafenet.engine.optimizer import CutState, Optimizer, rate_factor
-from cafenet.engine.pace import Pace
 from cafenet.engine.runtime import Runtime
+from cafenet.engine.schedule import Schedule
 from cafenet.engine.steps import Step
 from cafenet.engine.writer import RunWriter
 from cafenet.errors import TrainingDiverged, as_input_error
 from cafenet.recipes.schema import TrainingSettings
 from cafenet.seeding import derive_seed, seeded
-from cafenet.tasks.task import Batch, Task
+from cafenet.tasks.batch import Batch
+from cafenet.tasks.task import Task
 
 # Reading a loss waits for the device, so it is done seldom.
 _STEPS_BETWEEN_CHECKS = 20
@@ -50,7 +51,7 @@ class Trainer:
         runtime: Runtime,
         writer: RunWriter | None = None,
         new_optimizer: Callable[[nn.Module, TrainingSettings], Optimizer] = Optimizer,
-        new_pace: Callable[[int], Pace] = Pace,
+        new_schedule: Callable[[int], Schedule] = Schedule,
         epochs_without_dropout: int = 0,
     ) -> None:
         self._name, self._task, self._settings, self._seed = name, task, settings, seed
@@ -58,13 +59,13 @@ class Trainer:
         self._model = runtime.hardware.place(model)
         self._optimizer = new_optimizer(model, settings)
         self._per_epoch = -(-task.batches_per_epoch(runtime.ranks.size) // settings.accumulate)
-        self.pace, self.steps_done = new_pace(self._per_epoch * settings.epochs), 0
+        self.schedule, self.steps_done = new_schedule(self._per_epoch * settings.epochs), 0
         self._steps_without_dropout = epochs_without_dropout * self._per_epoch
         self._restore()
 
     def train(self, step: Step, until: int | None = None) -> None:
         """Go on until the pace has come so far; by default, to its end."""
-        pace, ranks = self.pace, self._runtime.ranks
+        pace, ranks = self.schedule, self._runtime.ranks
         until = pace.length if until is None else until
         if pace.position >= until:
             return
@@ -101,7 +102,7 @@ class Trainer:
         """One update from the mean gradient of `batches`. Returns their mean loss."""
         for module in self._model.modules():
             if hasattr(module, "set_training_progress"):
-                module.set_training_progress(self.pace.position / self.pace.length)
+                module.set_training_progress(self.schedule.position / self.schedule.length)
         if self.steps_done % _STEPS_BETWEEN_CHECKS == 0:
             self._runtime.hardware.trim_caches()
         total: Any = 0.0
@@ -117,8 +118,10 @@ class Trainer:
                     average.last_backward(loss)
                 total = total + loss.detach()
         average.finish()
-        self._optimizer.step(rate_factor(self.pace.position, self.pace.length, self._settings))
-        self.pace.advance()
+        self._optimizer.step(
+            rate_factor(self.schedule.position, self.schedule.length, self._settings)
+        )
+        self.schedule.advance()
         self.steps_done += 1
         return total
 
@@ -147,8 +150,8 @@ class Trainer:
             metrics = {"loss": loss, "seconds": time.perf_counter() - self._epoch.started}
             self._writer.log_epoch(self._name, epoch + 1, metrics)
             tensors = {f"model/{key}": tensor for key, tensor in model.state_dict().items()}
-            tensors |= {f"pace/{key}": each for key, each in self.pace.state().items()}
-            if not self.pace.is_over:
+            tensors |= {f"pace/{key}": each for key, each in self.schedule.state().items()}
+            if not self.schedule.is_over:
                 tensors |= {
                     f"optimizer/{key}": each for key, each in self._optimizer.state().items()
                 }
@@ -172,7 +175,7 @@ class Trainer:
                 self._model.load_state_dict(parts["model"])
             self._optimizer.load_state(parts["optimizer"])
             self.steps_done = self._per_epoch * epochs
-            self.pace.restore(self.steps_done, parts["pace"])
+            self.schedule.restore(self.steps_done, parts["pace"])
 
     def _diverged(self, what: str, step: int, epoch: int) -> TrainingDiverged:
         kept = f"The checkpoint of epoch {epoch} is kept. " if epoch and self._writer else ""

@@ -12,7 +12,7 @@ import torch
 from filelock import FileLock, Timeout
 from torch import nn
 
-from cafenet.engine.ranks import Ranks
+from cafenet.engine.distributed import Ranks
 from cafenet.errors import InputError, as_input_error, import_extra
 from cafenet.files import write_bytes, write_json
 from cafenet.runs.folder import CANDIDATES, LOCK, MANIFEST, METRICS, PROFILE, TIMINGS, RunFolder

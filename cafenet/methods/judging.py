@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from cafenet.engine.runtime import Runtime
 from cafenet.errors import TrainingDiverged
 from cafenet.tasks.probing import ProbedTask
-from search.importance_cut import Losses
+from search.importance_cut import Saliency
 from supernet.layout import Cut
-from supernet.losses import Estimates, estimate_losses
 from supernet.network import Supernet
-from supernet.refit import refit
+from supernet.pruning.refit import refit
+from supernet.pruning.saliency import Estimates, estimate_saliency
 from supernet.space import SearchSpace
 
 
@@ -25,11 +25,11 @@ class Judge:
 
     def measure(self, net: Supernet) -> None:
         try:
-            with self.runtime.hardware.quick_products():
-                self._estimates = estimate_losses(net, self.task.probes())
+            with self.runtime.hardware.bf16_matmul():
+                self._estimates = estimate_saliency(net, self.task.probes())
                 if self._estimates.importance.is_flat:
                     # A model that fits its labels exactly has no gradient to judge by.
-                    self._estimates = estimate_losses(net, self.task.probes(of_outputs=True))
+                    self._estimates = estimate_saliency(net, self.task.probes(of_outputs=True))
         except FloatingPointError as error:
             advice = "Check the loss, or lower shrink.lr or supernet.lr."
             raise TrainingDiverged(f"{error} {advice}") from error
@@ -39,7 +39,7 @@ class Judge:
         orders = self._estimates.importance.orders
         net.width.reorder(self.runtime.ranks.from_leader(lambda: orders))
 
-    def losses(self, space: SearchSpace, weights: Mapping[str, float]) -> Losses:
+    def losses(self, space: SearchSpace, weights: Mapping[str, float]) -> Saliency:
         """This rank's own, of the sorted network's widths. `weights` are by dimension."""
         return self._estimates.losses(space, weights)
 
@@ -51,7 +51,7 @@ class Judge:
             ]
             with (
                 self.runtime.progress.task("Refitting", 1),
-                self.runtime.hardware.quick_products(),
+                self.runtime.hardware.bf16_matmul(),
                 wide.resolution.applied(narrow.widest),
             ):
                 refit(

@@ -1,8 +1,8 @@
 """The tasks that `run` and `shrink` have ahead, for the estimate of their time."""
 
 from cafenet.forecast import Phase
+from cafenet.methods.presets import stages_to_budget
 from cafenet.methods.shrinking.descent import Descent
-from cafenet.methods.shrinking.settings import stages_to_budget
 from cafenet.methods.shrinking.within_drop import stage_count
 from cafenet.recipes.schema import Recipe
 from cafenet.runs.folder import RunFolder

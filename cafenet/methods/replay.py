@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from cafenet.engine.ranks import Ranks
+from cafenet.engine.distributed import Ranks
 from cafenet.engine.writer import RunWriter
 
 Record = dict[str, Any]

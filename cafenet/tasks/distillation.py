@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from cafenet.tasks.objective import widened
+from cafenet.tasks.objective import upcast
 
 # A language model's logits are its largest tensor, and the divergence makes several more.
 _MOST_LOGITS = 1 << 23
@@ -24,7 +24,7 @@ def distillation_loss(
     dim: int | None,
 ) -> torch.Tensor:
     """`dim` holds the classes, if the labels are class indices."""
-    outputs, targets = widened((outputs, targets))
+    outputs, targets = upcast((outputs, targets))
     if not isinstance(labels, torch.Tensor):
         return F.mse_loss(outputs, targets)
     if dim is not None and not labels.is_floating_point():
@@ -53,7 +53,7 @@ def feature_loss(
 
     A few examples can have far stronger features than the rest, and would drown a plain error.
     """
-    features, targets = widened((features, targets))
+    features, targets = upcast((features, targets))
     is_aligned = labels.shape == targets.shape[:-1]
     counted = is_class(labels, classes) if is_aligned else torch.ones_like(targets[..., 0])
     shares = counted / counted.sum().clamp(min=1)
@@ -74,7 +74,7 @@ def block_loss(
     errors = []
     # LayerDrop skips a block, and at another resolution maps have other sizes.
     for block in (each for each in outputs if each in targets):
-        own, wanted = widened((outputs[block], targets[block][..., kept[block]]))
+        own, wanted = upcast((outputs[block], targets[block][..., kept[block]]))
         if own.shape[:-1] == wanted.shape[:-1]:
             errors.append(F.mse_loss(own, wanted) / wanted.var(correction=0).clamp(min=1e-12))
     return torch.stack(errors).mean() if errors else 0.0

@@ -1,4 +1,4 @@
-"""Losses and metrics of a model's outputs and the labels."""
+"""Saliency and metrics of a model's outputs and the labels."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from cafenet.tasks.task import Model
+from cafenet.tasks.batch import Model
 from cafenet.zoo.classifier import logits_of
 from supernet.tensors import map_tensors, tensors_in
 
@@ -29,7 +29,7 @@ class Objective:
             logits, auxiliary = logits_of(outputs), getattr(outputs, "aux_logits", None)
             logits = logits.movedim(class_dim, 1)
             targets = labels if labels.is_floating_point() else labels.long()
-            loss = F.cross_entropy(widened(logits), targets, label_smoothing=label_smoothing)
+            loss = F.cross_entropy(upcast(logits), targets, label_smoothing=label_smoothing)
             if auxiliary is None:
                 return loss
             return loss + _AUXILIARY_WEIGHT * cross_entropy(auxiliary, labels)
@@ -52,7 +52,7 @@ def class_dims(logits: torch.Tensor, labels: Any) -> tuple[int, ...]:
     return dims[:1] if logits.ndim > 3 else dims
 
 
-def widened(outputs: Any) -> Any:
+def upcast(outputs: Any) -> Any:
     """With fp32 in place of 16-bit floats."""
     halves = (torch.bfloat16, torch.float16)
     return map_tensors(lambda each: each.float() if each.dtype in halves else each, outputs)
@@ -67,7 +67,7 @@ def guarded(metric: Metric) -> Metric:
         if isinstance(own, nn.Module):
             own.to(device)
         with torch.autocast(device.type, enabled=False):
-            return own(widened(outputs), labels)
+            return own(upcast(outputs), labels)
 
     return call
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from cafenet.seeding import seeded
-from cafenet.tasks.task import Batch, Forward
-from supernet.importance import Probe
+from cafenet.tasks.batch import Batch, Forward
+from supernet.pruning.importance import Probe
 from supernet.tensors import tensors_in
 
 

@@ -12,7 +12,7 @@ from cafenet.runs.tensor_files import load_tensors, save_tensors
 from cafenet.seeding import seeded
 from cafenet.zoo.sources import ModelSource, build_skeleton, is_users_code
 from cafenet.zoo.structure import torch_layers
-from supernet.configs import configs_of, sizes_in_configs, update
+from supernet.huggingface.configs import configs_of, sizes_in_configs, update
 from supernet.removal import removals, repeat_removals
 from supernet.tensors import named_tensors
 

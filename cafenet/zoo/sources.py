@@ -12,10 +12,10 @@ from torch import nn
 from cafenet.errors import InputError, as_input_error, did_you_mean, import_extra
 from cafenet.files import user_path
 from cafenet.runs.folder import CELLS, SCALING, RunFolder
-from cafenet.zoo.carrying import with_widths
 from cafenet.zoo.cells import read_cells
 from cafenet.zoo.names import FAMILIES, parse_name
 from cafenet.zoo.user_files import function_in_file, names_a_function
+from cafenet.zoo.width_transfer import with_widths
 from supernet.network import Supernet
 from supernet.tensors import copied
 

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 import cafenet
+from cafenet.engine.distributed import Ranks
 from cafenet.engine.hardware import Hardware
 from cafenet.engine.optimizer import Optimizer
-from cafenet.engine.ranks import Ranks
 from cafenet.engine.steps import Step
-from cafenet.methods.widths.supernet_steps import MinMinStep
+from cafenet.methods.supernet_steps import MinMinStep
 from cafenet.recipes.schema import SupernetSettings
 from experiments import masked_step
 from experiments.accelerator.checks import within

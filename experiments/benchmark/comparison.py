@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from cafenet.engine.hardware import handed_back
+from cafenet.engine.hardware import to_contiguous
 from cafenet.engine.timing import prepare, resolve_target, time_in_turn
 from cafenet.errors import InputError
 from cafenet.files import write_json
@@ -98,7 +98,7 @@ class Comparison:
     def _latencies(self, model: nn.Module) -> list[float]:
         """Of one example, in the original and in `model`, both in the usual memory layout."""
         target, example = resolve_target(Target()), self.workload.example()
-        networks = (self.workload.original, handed_back(model))
+        networks = (self.workload.original, to_contiguous(model))
         passes = [prepare(each, example, target) for each in networks]
         return [round(each, 3) for each in time_in_turn(passes, target, _TIMING_SECONDS)]
 

@@ -11,7 +11,7 @@ from types import ModuleType
 import torch
 from torch import nn
 
-from cafenet.engine.hardware import handed_back
+from cafenet.engine.hardware import to_contiguous
 from cafenet.errors import InputError
 from experiments.benchmark.peer_models import last_layer
 from experiments.benchmark.peer_settings import PeerSettings
@@ -56,7 +56,7 @@ class FastNas:
             uncounted = max(0, 2 * workload.flops(self._model) - counted)
             try:
                 model_optimizer().prune.prune(
-                    handed_back(self._model),
+                    to_contiguous(self._model),
                     [("fastnas", space)],
                     {"flops": 2 * flops - uncounted},
                     example,

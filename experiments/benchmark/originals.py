@@ -7,7 +7,7 @@ from typing import Any
 
 from safetensors.torch import load_model, save_model
 
-from cafenet.engine.hardware import Hardware, handed_back
+from cafenet.engine.hardware import Hardware, to_contiguous
 from cafenet.files import replacing
 from experiments.benchmark.workload import Workload
 
@@ -23,6 +23,6 @@ def train_original(workload: Workload, fit: Callable[[Any], None], weights: Path
     if not weights.exists():
         fit(workload)
         with replacing(weights) as partial:
-            save_model(handed_back(model), str(partial))
+            save_model(to_contiguous(model), str(partial))
     load_model(model, weights)
     model.eval().zero_grad()

@@ -15,13 +15,13 @@ from cafenet.methods.stage_loop import Choice
 from cafenet.methods.widths.scoring import finite_or_worst
 from cafenet.methods.widths.supernet_training import bin_costs
 from cafenet.recipes.schema import SearchSettings
-from cafenet.tasks.task import Batch
+from cafenet.tasks.batch import Batch
 from search.evolution import Evolution
-from search.importance_cut import Losses
+from search.importance_cut import Saliency
 from search.stages import Stage
 from search.strategy import run_search
 from supernet.dimensions import Widths
-from supernet.groups import Group
+from supernet.groups import Variable
 from supernet.network import Supernet
 from supernet.patterns import pattern_count
 from supernet.space import SearchSpace
@@ -78,7 +78,7 @@ class _Evolving(Cutter):
         with (
             self.runtime.hardware.autocast(),
             net.subnet(widths, 0) as model,
-            own_statistics(model, self.task.caller.at_rest),
+            own_statistics(model, self.task.caller.eval_mode),
         ):
             losses = [float(self.task.forward(model, each).loss) for each in batches]
         return finite_or_worst(-fmean(losses))
@@ -102,7 +102,7 @@ class ZoneDescent(Descent):
         choose: Chooser,
         record: Callable[[Stage, Widths], None] | None = None,
     ) -> Supernet:
-        def with_zone(space: SearchSpace, stage: Stage, losses: Losses) -> Widths:
+        def with_zone(space: SearchSpace, stage: Stage, losses: Saliency) -> Widths:
             widths = choose(space, stage, losses)
             self._centre.clear()
             if stage.number > 1:
@@ -132,7 +132,7 @@ class ZoneDescent(Descent):
 
         return min_min
 
-    def _moved(self, group: Group, bins: Any) -> int:
+    def _moved(self, group: Variable, bins: Any) -> int:
         centre = self._centre[group.name]
         return centre if group.values else group.nearest(centre + bins * group.bin)
 

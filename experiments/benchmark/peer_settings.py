@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from cafenet.methods.shrinking.settings import KERNEL_RATE
+from cafenet.methods.presets import KERNEL_RATE
 from cafenet.methods.shrinking.teaching import BLOCK_WEIGHT
 
 SCHEDULES = {"iterative": (1, 10), "one shot": (1, 1), "gradual": (5, 2)}

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from cafenet.engine.hardware import Hardware
-from cafenet.methods.shrinking.teacher import distilled, is_behind
+from cafenet.methods.distillation import distilled, is_behind
 from cafenet.methods.shrinking.teaching import USUAL_DISTILLATION
 from cafenet.recipes.schema import ShrinkSettings
 from cafenet.tasks.distillation import block_loss
-from cafenet.tasks.loaders.example_cache import ExampleCache
+from cafenet.tasks.example_cache import ExampleCache
 from cafenet.tasks.objective import class_dims
 from experiments.benchmark.peer_models import last_layer, transformer_blocks
 from experiments.benchmark.peer_settings import PeerSettings

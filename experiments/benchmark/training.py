@@ -10,7 +10,7 @@ from torch import nn
 from cafenet.engine.dropout import without_dropout
 from cafenet.engine.hardware import Hardware
 from cafenet.engine.optimizer import Optimizer, rate_factor
-from cafenet.methods.shrinking.settings import suited_schedule, training_settings
+from cafenet.methods.presets import suited_schedule, training_settings
 from cafenet.recipes.reading import validate_as
 from cafenet.recipes.schema import ShrinkRecipe
 from experiments.benchmark.peer_settings import PeerSettings

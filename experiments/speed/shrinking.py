@@ -18,15 +18,15 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import cafenet
-from cafenet.engine.hardware import Hardware, handed_back
+from cafenet.engine.hardware import Hardware, to_contiguous
 from cafenet.engine.timing import prepare, time_in_turn
 from cafenet.engine.trainer import Trainer
 from cafenet.methods.shrinking.result import ShrinkResult
 from cafenet.progress import Progress
 from cafenet.recipes.schema import Target
 from cafenet.seeding import seeded
-from cafenet.tasks.loaders.task import LoaderTask
-from cafenet.tasks.task import Batch
+from cafenet.tasks.batch import Batch
+from cafenet.tasks.task import Task
 from experiments.harness import cross_entropy
 from supernet.tensors import Inputs
 
@@ -48,7 +48,7 @@ def resnet18(data: Path) -> dict[str, Any]:
         plain_step = _plain_stepper(model, Hardware.choose())
         for batch in train:
             plain_step(batch)
-    result, times = timed_shrink(handed_back(model).eval(), train, val, budget="25%", epochs=5)
+    result, times = timed_shrink(to_contiguous(model).eval(), train, val, budget="25%", epochs=5)
     examples = {f"{side} pixels": torch.randn(1, 3, side, side) for side in (64, 224)}
     return times | _speed_ups(result, examples)
 
@@ -139,7 +139,7 @@ class _Clocks:
     @contextmanager
     def _beside_plain_steps(self, trainer: Trainer) -> Iterator[None]:
         """From one cut to the next, so all steps have the same shapes."""
-        take_step, forward, first = Trainer.take_step, LoaderTask.forward, trainer.steps_done
+        take_step, forward, first = Trainer.take_step, Task.forward, trainer.steps_done
         plain: list[float] = []
         with self._pause():
             net = trainer._model
@@ -152,7 +152,7 @@ class _Clocks:
                 return forward(*arguments)
 
         def timed_step(_: Trainer, step: Any, batches: list[Batch], rng: Any) -> Any:
-            with self.of("steps"), patch.object(LoaderTask, "forward", timed_forward):
+            with self.of("steps"), patch.object(Task, "forward", timed_forward):
                 loss = take_step(trainer, step, batches, rng)
                 loss.item()
             if (trainer.steps_done - first) % _STEPS_PER_PLAIN_ONE == 1:

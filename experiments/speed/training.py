@@ -18,8 +18,8 @@ from cafenet.cli.process import tune_process
 from cafenet.engine.optimizer import Optimizer
 from cafenet.engine.steps import PlainStep, Step
 from cafenet.engine.trainer import Trainer
+from cafenet.methods.supernet_steps import MinMinStep
 from cafenet.methods.widths.pipeline import Pipeline
-from cafenet.methods.widths.supernet_steps import MinMinStep
 from cafenet.recipes.schema import TrainingSettings
 from cafenet.tasks.images.task import ImageTask
 from experiments.harness import cross_entropy

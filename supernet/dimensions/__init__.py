@@ -6,14 +6,14 @@ from typing import Protocol
 
 from torch import nn
 
-from supernet.groups import Group
+from supernet.groups import Variable
 
 Widths = Mapping[str, int]
 """A candidate: the value of each variable, by its name."""
 
 
 class Dimension(Protocol):
-    variables: list[Group]
+    variables: list[Variable]
     """With their legal values, and the FLOPs that one unit of each costs."""
 
     def applied(

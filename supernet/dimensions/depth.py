@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from torch import nn
 
 from supernet.dimensions import Widths
-from supernet.groups import Group
+from supernet.groups import Variable
 from supernet.routes import routed, set_route
 from supernet.tracing.stacks import Block, remove_all
 
@@ -16,7 +16,7 @@ class Depth:
     """In a supernet, a dropped block is only bypassed, so that all else keeps its name."""
 
     def __init__(
-        self, model: nn.Module, blocks: Sequence[Block], variables: Sequence[Group]
+        self, model: nn.Module, blocks: Sequence[Block], variables: Sequence[Variable]
     ) -> None:
         self._model, self.blocks, self.variables = model, list(blocks), list(variables)
         for block in self.dropped({each.name: each.max_width for each in variables}):

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from torch import nn
 
 from supernet.dimensions import Widths
-from supernet.groups import Group
+from supernet.groups import Variable
 from supernet.routes import routed, set_route
 from supernet.tensors import Inputs
 from supernet.tracing.resolutions import Resizing
@@ -16,7 +16,7 @@ class Resolution:
     """One variable, or none. A supernet resizes its inputs itself; an extracted model does not."""
 
     def __init__(
-        self, model: nn.Module, resizings: Mapping[int, Resizing], variables: Sequence[Group]
+        self, model: nn.Module, resizings: Mapping[int, Resizing], variables: Sequence[Variable]
     ) -> None:
         self._model, self.resizings, self.variables = model, resizings, list(variables)
         for variable in variables:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from supernet.dimensions import Widths
-from supernet.groups import Group
+from supernet.groups import Variable
 from supernet.layout import Layout, Slicer
 from supernet.patterns import pattern_channels, pattern_count
 from supernet.recording import Ids
@@ -19,7 +19,7 @@ class Width:
     """Takes legal widths and patterns only."""
 
     def __init__(
-        self, model: nn.Module, layout: Layout, variables: Sequence[Group], offset: int
+        self, model: nn.Module, layout: Layout, variables: Sequence[Variable], offset: int
     ) -> None:
         self.layout, self.variables, self.offset = layout, list(variables), offset
         self._slicer = Slicer(layout, model)

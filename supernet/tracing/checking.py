@@ -18,7 +18,7 @@ from supernet.tensors import copied, tensors_in
 from supernet.tracing.grouping import DependencyGroup, Grouping
 from supernet.tracing.selections import is_selection, like_unvisited
 from supernet.tracing.tracer import TracedModel, run
-from supernet.widening import widened
+from supernet.widening import widen_model
 
 _TOLERANCE = 1e-2
 
@@ -120,7 +120,7 @@ class _Probe:
             return self._compare_values(atoms)
         counts = [len(kept) for kept in atoms]
         if self._trial.size == "widest":
-            model, _ = widened(self._traced.model, self._layout, counts)
+            model, _ = widen_model(self._traced.model, self._layout, counts)
         else:
             model = self._layout.resized(self._traced.model, self._layout.positions(atoms))
         return self._compare_shapes(run(model, self._traced.inputs, self._trial.training), counts)

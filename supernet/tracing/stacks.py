@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from supernet import configs
+from supernet.huggingface import configs
 from supernet.recording import Trace, repeatable_randomness
 from supernet.removal import Stack, cache_indices, remove_blocks
 from supernet.routes import set_route

@@ -4,9 +4,9 @@ import sys
 import numpy as np
 import pytest
 import torch
+from cafenet.export import exporting
 
 import cafenet
-from cafenet.export import exporting
 from tests.support import read_json, stripe_images
 
 WITHOUT_CAFENET = """

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import cafenet
-from supernet.importance import Probe, measure_importance
-from supernet.refit import refit
+from supernet.pruning.importance import Probe, measure_importance
+from supernet.pruning.refit import refit
 
 BATCHES = 3
 
@@ -53,7 +53,7 @@ def test_only_the_pass_that_finds_the_layers_runs_a_tied_output_layer():
 
 def test_layers_share_a_pass_while_the_gram_matrices_of_their_inputs_fit(monkeypatch):
     widths, entries = {"embed": 8, "up": 64}, 8**2 + 64**2
-    monkeypatch.setattr("supernet.refit._MOST_GRAM_ENTRIES", entries)
+    monkeypatch.setattr("supernet.pruning.refit._MOST_GRAM_ENTRIES", entries)
     together = passes_of_a_refit(widths)["begun"]
-    monkeypatch.setattr("supernet.refit._MOST_GRAM_ENTRIES", entries - 1)
+    monkeypatch.setattr("supernet.pruning.refit._MOST_GRAM_ENTRIES", entries - 1)
     assert passes_of_a_refit(widths)["begun"] == together + 2 * BATCHES

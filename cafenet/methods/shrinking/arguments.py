@@ -10,9 +10,9 @@ from cafenet.engine.optimizer import OptimizerFactory
 from cafenet.errors import InputError
 from cafenet.recipes.reading import Flat
 from cafenet.recipes.schema import ShrinkSettings
-from cafenet.tasks.loaders.calls import BatchLoss
-from cafenet.tasks.loaders.loader import Loader, is_dataset
-from cafenet.tasks.loaders.metrics import Evaluate, is_stateful
+from cafenet.tasks.calls import BatchLoss
+from cafenet.tasks.loader import Loader, is_dataset
+from cafenet.tasks.metrics import Evaluate, is_stateful
 from cafenet.tasks.objective import Metric
 from supernet.tensors import copied
 
@@ -76,7 +76,7 @@ class Arguments:
         return train, val
 
 
-def stand_in(model: nn.Module, device: torch.device, widened: bool = True) -> nn.Module:
+def working_copy(model: nn.Module, device: torch.device, widened: bool = True) -> nn.Module:
     """A copy to run at will: even a forward pass may change weights, as `max_norm` does."""
     own = copied(model).to(device)
     is_half = any(each.dtype in (torch.float16, torch.bfloat16) for each in own.parameters())

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from cafenet.engine.ranks import Ranks
+from cafenet.engine.distributed import Ranks
 from cafenet.engine.writer import RunWriter, Tensors
 from cafenet.errors import InputError
 from cafenet.recipes.reading import Flat, stored_settings

@@ -8,21 +8,21 @@ import numpy as np
 import torch
 from torch import nn
 
+from cafenet.engine.distributed import Ranks
 from cafenet.engine.hardware import Hardware
-from cafenet.engine.ranks import Ranks
 from cafenet.engine.steps import PlainStep
 from cafenet.errors import InputError, as_input_error
-from cafenet.methods.shrinking.arguments import Arguments, stand_in
-from cafenet.methods.shrinking.teacher import Teacher
+from cafenet.methods.distillation import Teacher
+from cafenet.methods.shrinking.arguments import Arguments, working_copy
 from cafenet.recipes.schema import ShrinkRecipe
 from cafenet.seeding import seeded
-from cafenet.tasks.loaders.calls import Caller
-from cafenet.tasks.loaders.loader import Loader, bytes_in
-from cafenet.tasks.loaders.metrics import Evaluator
-from cafenet.tasks.loaders.task import LoaderTask
-from cafenet.tasks.loaders.trying import checked_on, fitted_caller, warn_of_idle_heads
-from cafenet.tasks.objective import guarded, widened
+from cafenet.tasks.calls import Caller
+from cafenet.tasks.dry_run import checked_on, fitted_caller, warn_of_idle_heads
+from cafenet.tasks.loader import Loader, bytes_in
+from cafenet.tasks.metrics import Evaluator
+from cafenet.tasks.objective import guarded, upcast
 from cafenet.tasks.signatures import Signatures, projected
+from cafenet.tasks.task import Task
 from cafenet.tasks.values import check_values
 from supernet.network import Supernet
 
@@ -31,7 +31,7 @@ _BATCHES_TRIED_IN_A_HURRY = 4
 
 def tried_task(
     arguments: Arguments, train: Loader, val: Loader, recipe: ShrinkRecipe, ranks: Ranks
-) -> LoaderTask:
+) -> Task:
     firsts = {f"`{each.name}`": each.plain_tensors()[:1] for each in (train, val)}
     measured = {name: own[0] for name, own in firsts.items() if own}
     # Other integers are tokens or indices, which have no scale.
@@ -47,7 +47,7 @@ def tried_task(
             "The ranks get different batches of `val`, so none would measure the whole set. Give "
             "it no DistributedSampler, or give evaluate=."
         )
-    model, first = stand_in(arguments.model, train.device), widened(train.first)
+    model, first = working_copy(arguments.model, train.device), upcast(train.first)
     for parameter in model.parameters():
         parameter.requires_grad_(parameter.is_floating_point())
     caller = fitted_caller(
@@ -56,18 +56,16 @@ def tried_task(
     batches = math.ceil(
         (recipe.shrink.calibration_examples or 1) / caller.inputs(model, first).batch_size()
     )
-    sample = widened(train.sample(batches, recipe.seed))
+    sample = upcast(train.sample(batches, recipe.seed))
     tried = sample
     if recipe.shrink.time_limit:
         # The plan may have no time for most of the sample.
         tried = sample[:: math.ceil(len(sample) / _BATCHES_TRIED_IN_A_HURRY)]
-    caller, losses = checked_on(caller, model, [*tried, *widened(train.odd_batches())])
+    caller, losses = checked_on(caller, model, [*tried, *upcast(train.odd_batches())])
     warn_of_idle_heads(model, caller.inputs(model, first))
     evaluator = Evaluator(val, caller, arguments.metric, arguments.evaluate, model)
     usual_loss = fmean(losses[: len(tried)])
-    task = LoaderTask(
-        train, _is_sharded(train, ranks), sample, caller, evaluator, model, usual_loss
-    )
+    task = Task(train, _is_sharded(train, ranks), sample, caller, evaluator, model, usual_loss)
     counts = set(ranks.gathered(task.batches_per_epoch(ranks.size))) if recipe.shrink.epochs else ()
     if len(counts) > 1 or 0 in counts:
         raise InputError(
@@ -76,11 +74,11 @@ def tried_task(
     return task
 
 
-def tried_hardware(recipe: ShrinkRecipe, net: Supernet, task: LoaderTask) -> Hardware:
+def tried_hardware(recipe: ShrinkRecipe, net: Supernet, task: Task) -> Hardware:
     """Also tries a step in train mode, where the smallest batch may be too small for batch norm."""
     settings, model = recipe.shrink, net.model
     batch = min(
-        [*task.sample, *widened(task.train.odd_batches())],
+        [*task.sample, *upcast(task.train.odd_batches())],
         key=lambda each: (task.caller.inputs(model, each).batch_size(), bytes_in(each)),
     )
     example = task.caller.inputs(model, task.sample[0])
@@ -90,9 +88,9 @@ def tried_hardware(recipe: ShrinkRecipe, net: Supernet, task: LoaderTask) -> Har
         model, example, lambda placed: task.forward(placed, task.sample[0]).loss
     )
     if settings.epochs:
-        student, rng = stand_in(model, hardware.device), np.random.default_rng(0)
-        task.caller.at_rest(model)
-        with hardware.training(student), hardware.quick_products(), seeded(0):
+        student, rng = working_copy(model, hardware.device), np.random.default_rng(0)
+        task.caller.eval_mode(model)
+        with hardware.training(student), hardware.bf16_matmul(), seeded(0):
             problem = (
                 "The model or its loss fails in train mode on a batch of `train`. If the last "
                 "one is too small, set drop_last=True. The cause"
@@ -110,13 +108,13 @@ def tried_hardware(recipe: ShrinkRecipe, net: Supernet, task: LoaderTask) -> Har
 
 
 @torch.no_grad()
-def signatures(task: LoaderTask, val: Loader, model: nn.Module, metric: float) -> Signatures:
+def signatures(task: Task, val: Loader, model: nn.Module, metric: float) -> Signatures:
     """What the original gives on a batch that can be read again, and on `val`."""
     found: Signatures = {"metric": [metric] if val.is_repeatable else None}
     for loader in (each for each in (val, task.train) if each.is_repeatable):
         # The batches of `val` need not suit the loss.
         with suppress(Exception), seeded(0):
-            loss, outputs = task.forward(task.caller.at_rest(model), widened(loader.first))
+            loss, outputs = task.forward(task.caller.eval_mode(model), upcast(loader.first))
             found |= {"model": projected(outputs), "loss": [float(loss)]}
     return found
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cafenet.engine.pace import Countdown
+from cafenet.engine.schedule import Countdown
 
 _TIME_BY_FLOPS = 0.75
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from cafenet.methods.judging import Judge
 from cafenet.methods.stage_loop import Choice
-from cafenet.tasks.loaders.task import LoaderTask
+from cafenet.tasks.task import Task
 from flops.budget import format_costs
 from flops.constraints import Constraints
-from search.importance_cut import Losses
+from search.importance_cut import Saliency
 from search.stages import Stage
 from supernet.dimensions import Widths
 from supernet.network import Supernet
@@ -18,8 +18,8 @@ _TIGHTENINGS = 3
 # Of a budget. No block is dropped that would leave more of it unused.
 _LEAST_USE = 0.9
 
-Chooser = Callable[[SearchSpace, Stage, Losses], Widths]
-Allocator = Callable[[SearchSpace, Constraints, Losses, float], Widths]
+Chooser = Callable[[SearchSpace, Stage, Saliency], Widths]
+Allocator = Callable[[SearchSpace, Constraints, Saliency, float], Widths]
 
 
 def by_importance(
@@ -33,7 +33,7 @@ def by_importance(
     If the descent `may_stop` at any stage, each stage must use most of its own budget.
     """
 
-    def choose(space: SearchSpace, stage: Stage, losses: Losses) -> Widths:
+    def choose(space: SearchSpace, stage: Stage, losses: Saliency) -> Widths:
         aim, is_last = constraints.within(stage.budget), stage.budget == constraints.limits
         for _ in range(1 + _TIGHTENINGS):
             last = min(constraints.limits[name] / limit for name, limit in aim.limits.items())
@@ -52,7 +52,7 @@ def uniformly(model_space: SearchSpace, constraints: Constraints, load: float) -
     """In the last stage, the widths take the share `load` of the budget."""
     final = model_space.uniform_baseline(constraints, load)
 
-    def choose(space: SearchSpace, stage: Stage, losses: Losses) -> Widths:
+    def choose(space: SearchSpace, stage: Stage, losses: Saliency) -> Widths:
         is_last = stage.budget == constraints.limits
         even = final if is_last else model_space.uniform_baseline(constraints.within(stage.budget))
         return {
@@ -65,7 +65,7 @@ def uniformly(model_space: SearchSpace, constraints: Constraints, load: float) -
 
 @dataclass
 class Cutter(Judge):
-    task: LoaderTask
+    task: Task
     choose: Chooser
     constraints: Constraints
     min_ratio: float

@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from cafenet.engine.optimizer import Optimizer, OptimizerFactory
-from cafenet.engine.pace import Pace, TimedPace
 from cafenet.engine.runtime import Runtime
+from cafenet.engine.schedule import Schedule, TimedSchedule
 from cafenet.engine.steps import PlainStep, Step
 from cafenet.engine.trainer import Trainer
 from cafenet.engine.writer import RunWriter
+from cafenet.methods.distillation import Teacher
+from cafenet.methods.presets import kept_share, loss_weights, training_settings
 from cafenet.methods.shrinking.clock import Clock
 from cafenet.methods.shrinking.cutting import Chooser, Cutter
-from cafenet.methods.shrinking.settings import kept_share, loss_weights, training_settings
-from cafenet.methods.shrinking.teacher import Teacher
 from cafenet.methods.stage_loop import Choice, descend
 from cafenet.recipes.schema import ShrinkRecipe
 from cafenet.seeding import derive_seed
-from cafenet.tasks.loaders.task import LoaderTask
+from cafenet.tasks.task import Task
 from flops.constraints import Constraints
 from search.stages import Stage
 from supernet.dimensions import Widths
@@ -43,7 +43,7 @@ class ContinuousTraining:
     def cut_position(self, stage: Stage) -> int:
         """The first cut comes before any training, so the original's weights can be the teacher."""
         progress = (stage.number - 1) / max(1, self.stage_count - 1)
-        length = self.trainer.pace.length
+        length = self.trainer.schedule.length
         return min(round(progress * self.cutting_share * length), length - 1)
 
     def train(self, net: Supernet, stage: Stage) -> None:
@@ -59,7 +59,7 @@ class ContinuousTraining:
 class Descent:
     net: Supernet
     """It keeps the original's weights, and is the teacher."""
-    task: LoaderTask
+    task: Task
     constraints: Constraints
     recipe: ShrinkRecipe
     optimizer: OptimizerFactory | None
@@ -85,20 +85,22 @@ class Descent:
                 record(stage, choice.widths)
             return choice
 
-        def new_pace(steps: int) -> Pace:
+        def new_schedule(steps: int) -> Schedule:
             if not (clock := self.clock):
-                return Pace(steps)
-            return TimedPace(steps, clock, lambda: clock.reserved(cuts_left), self.runtime.ranks)
+                return Schedule(steps)
+            return TimedSchedule(
+                steps, clock, lambda: clock.reserved(cuts_left), self.runtime.ranks
+            )
 
         if not settings.epochs:
             return descend(self.net, stages, NoTraining(), search, cutter.refit)
         net = self.as_checkpointed(name)
-        trainer = self.trainer(name, net, new_pace, self.writer)
+        trainer = self.trainer(name, net, new_schedule, self.writer)
         training = ContinuousTraining(trainer, self.step, len(stages), settings.cutting_share)
         remaining = [
             stage
             for stage in stages
-            if training.cut_position(stage) >= trainer.pace.position
+            if training.cut_position(stage) >= trainer.schedule.position
             or self.constraints.within(stage.budget).load(list(net.widest.values())) > 1
         ]
         cuts_left = len(remaining)
@@ -108,7 +110,7 @@ class Descent:
 
     def cutter(self, choose: Chooser) -> Cutter:
         settings, min_ratio = self.recipe.shrink, self.recipe.space.min_ratio
-        self.task.caller.at_rest(self.runtime.hardware.place(self.net).model)
+        self.task.caller.eval_mode(self.runtime.hardware.place(self.net).model)
 
         def weights(stage: Stage) -> dict[str, float]:
             kept = kept_share(self.net, self.constraints.within(stage.budget))
@@ -121,7 +123,7 @@ class Descent:
         self,
         name: str,
         net: Supernet,
-        new_pace: Callable[[int], Pace],
+        new_schedule: Callable[[int], Schedule],
         writer: RunWriter | None,
         *seed_parts: int,
     ) -> Trainer:
@@ -132,7 +134,16 @@ class Descent:
         optimizer = partial(Optimizer, factory=self.optimizer, kernel_lr=kernel_lr)
         early = self.recipe.shrink.epochs_without_dropout or 0
         return Trainer(
-            name, net, self.task, schedule, seed, self.runtime, writer, optimizer, new_pace, early
+            name,
+            net,
+            self.task,
+            schedule,
+            seed,
+            self.runtime,
+            writer,
+            optimizer,
+            new_schedule,
+            early,
         )
 
     def finish(self, trainer: Trainer, net: Supernet) -> None:

@@ -19,13 +19,13 @@ from cafenet.progress import Progress
 from cafenet.recipes.reading import Flat, flatten, validate_as
 from cafenet.recipes.schema import Recipe, ShrinkRecipe
 from cafenet.runs.folder import IMAGE_SECTIONS, RunFolder, default_out
+from cafenet.tasks.data_file import UserData, is_data_file, read_data_file
 from cafenet.tasks.images.linear_probe import fit_on_features
 from cafenet.tasks.images.loaders import PlainBatches, TrainingBatches
 from cafenet.tasks.images.preparing import recipe_and_data, starting_model
 from cafenet.tasks.images.sets import Data, Split
 from cafenet.tasks.images.task import ImageTasks
-from cafenet.tasks.loaders.data_file import UserData, is_data_file, read_data_file
-from cafenet.tasks.loaders.loader import Loader
+from cafenet.tasks.loader import Loader
 from cafenet.tasks.objective import Objective
 from cafenet.zoo.classifier import fit_classifier
 from cafenet.zoo.sources import describe, is_from_hub, is_users_code

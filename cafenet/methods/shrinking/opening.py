@@ -23,12 +23,7 @@ from cafenet.methods.budgets import (
     summary_of,
     supernet_as_begun,
 )
-from cafenet.methods.shrinking.arguments import Arguments, stand_in
-from cafenet.methods.shrinking.begun import refuse_late_baseline, settings_as_begun
-from cafenet.methods.shrinking.checking import signatures, tried_hardware, tried_task
-from cafenet.methods.shrinking.descent import Descent
-from cafenet.methods.shrinking.planning import Planner
-from cafenet.methods.shrinking.settings import (
+from cafenet.methods.presets import (
     checked_optimizer,
     stages_to_budget,
     suited_defaults,
@@ -36,6 +31,11 @@ from cafenet.methods.shrinking.settings import (
     suited_rates,
     suited_schedule,
 )
+from cafenet.methods.shrinking.arguments import Arguments, working_copy
+from cafenet.methods.shrinking.begun import refuse_late_baseline, settings_as_begun
+from cafenet.methods.shrinking.checking import signatures, tried_hardware, tried_task
+from cafenet.methods.shrinking.descent import Descent
+from cafenet.methods.shrinking.planning import Planner
 from cafenet.methods.shrinking.shrinker import Shrinker
 from cafenet.methods.shrinking.teaching import suited_teaching
 from cafenet.methods.shrinking.trial_cut import Timings
@@ -45,15 +45,15 @@ from cafenet.runs.folder import PROFILE, RunFolder
 from cafenet.runs.manifest import begun_run, new_manifest
 from cafenet.runs.tensor_files import checksum
 from cafenet.seeding import seeded
-from cafenet.tasks.loaders.loader import Loader
-from cafenet.tasks.loaders.task import LoaderTask
-from cafenet.tasks.loaders.trying import require_finite
-from cafenet.tasks.objective import widened
+from cafenet.tasks.dry_run import require_finite
+from cafenet.tasks.loader import Loader
+from cafenet.tasks.objective import upcast
+from cafenet.tasks.task import Task
 from cafenet.zoo.sources import describe
 from cafenet.zoo.structure import model_structure
 from flops.budget import format_costs, format_count
 from flops.constraints import Constraints
-from supernet.config_shapes import ConfigShapes
+from supernet.huggingface.shapes import ConfigShapes
 from supernet.network import Supernet
 from supernet.space import SearchSpace
 from supernet.tensors import Inputs, device_of
@@ -93,18 +93,18 @@ def open_shrinker(
         for loader in (train, val):
             stack.enter_context(loader.borrowed())
             progress.say(loader.summary())
-        with runtime.hardware.quick_products():
+        with runtime.hardware.bf16_matmul():
             task = tried_task(arguments, train, val, recipe, ranks)
         optimizer = arguments.optimizer and checked_optimizer(
-            arguments.optimizer, stand_in(model, device)
+            arguments.optimizer, working_copy(model, device)
         )
 
         example = task.caller.inputs(task.model, train.first)
         with progress.task("Tracing the model", 1):
             build = partial(
                 Supernet,
-                stand_in(model, device),
-                widened(example),
+                working_copy(model, device),
+                upcast(example),
                 0,
                 recipe.space.align,
                 dimensions=recipe.space.dimensions,
@@ -114,7 +114,7 @@ def open_shrinker(
         task = replace(task, model=net.model)
         require_groups(net, name)
         ranks.share(net)
-        with runtime.hardware.quick_products():
+        with runtime.hardware.bf16_matmul():
             taught = suited_teaching(net, task, recipe.shrink, bool(optimizer))
         # Each rank has another sample to judge by.
         recipe = validate_as(ShrinkRecipe, settings := ranks.from_leader(lambda: taught) | settings)
@@ -127,10 +127,10 @@ def open_shrinker(
         stored = folder.path / PROFILE if folder else None
         budget = "100%" if recipe.budget is None else recipe.budget
         profile = ranks.from_leader(
-            lambda: find_profile(stored, budget, recipe.latency, net, widened(example), progress)
+            lambda: find_profile(stored, budget, recipe.latency, net, upcast(example), progress)
         )
         constraints = resolve_budget(net, budget, recipe.space.min_ratio, profile, name)
-        constraints, config_shapes = _reachable(net, widened(example), constraints, recipe)
+        constraints, config_shapes = _reachable(net, upcast(example), constraints, recipe)
         settings = suited_rates(net, task, constraints, asked.shrink) | settings
         settings = suited_dropout(model, task) | settings
         if not optimizer:
@@ -139,7 +139,7 @@ def open_shrinker(
             settings |= {"shrink.stages": stages_to_budget(net, constraints, recipe.shrink)}
         recipe = validate_as(ShrinkRecipe, settings)
         with progress.task("Measuring the original", 1), timings.of("evaluation"):
-            watched = timings.watched(stand_in(model, device, widened=False))
+            watched = timings.watched(working_copy(model, device, widened=False))
             metric = ranks.gathered(task.evaluate(watched))[0]
         del watched
         require_finite(metric, "The original's metric on `val`")
@@ -200,7 +200,7 @@ def _reachable(
 
 def _identity(
     model: nn.Module,
-    task: LoaderTask,
+    task: Task,
     val: Loader,
     recipe: ShrinkRecipe,
     base: dict[str, Any],

@@ -5,22 +5,22 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from cafenet.engine.pace import Countdown
+from cafenet.engine.schedule import Countdown
 from cafenet.engine.timing import least_timing_seconds
 from cafenet.errors import InputError
-from cafenet.methods.results import timing_seconds
-from cafenet.methods.shrinking.clock import Durations, Timetable, time_share
-from cafenet.methods.shrinking.cutting import Allocator
-from cafenet.methods.shrinking.descent import Descent
-from cafenet.methods.shrinking.settings import (
+from cafenet.methods.presets import (
     has_batch_norm,
     is_classifier,
     kept_share,
     stages_to_budget,
 )
+from cafenet.methods.results import timing_seconds
+from cafenet.methods.shrinking.clock import Durations, Timetable, time_share
+from cafenet.methods.shrinking.cutting import Allocator
+from cafenet.methods.shrinking.descent import Descent
 from cafenet.methods.shrinking.trial_cut import CutSeconds, Timings, time_a_cut
 from cafenet.recipes.schema import MAX_EPOCHS, ShrinkSettings
-from cafenet.tasks.objective import widened
+from cafenet.tasks.objective import upcast
 
 # Estimates err to both sides.
 _AIMED_SHARE = 0.98
@@ -77,9 +77,9 @@ class Planner:
         plan, durations = ranks.from_leader(lambda: self._plan(descent, cut, call.left(), given))
         if (batches := plan.pop("batches")) < len(task.sample):
             # A resumed run finds its batches again from this number, by the first one's size.
-            size = task.caller.inputs(task.model, widened(task.train.first)).batch_size()
+            size = task.caller.inputs(task.model, upcast(task.train.first)).batch_size()
             plan["calibration_examples"] = batches * size
-            task = replace(task, sample=widened(task.train.sample(batches, recipe.seed)))
+            task = replace(task, sample=upcast(task.train.sample(batches, recipe.seed)))
         if recipe.shrink.max_drop is not None:
             del plan["stages"]
         recipe = recipe.model_copy(update={"shrink": recipe.shrink.model_copy(update=plan)})

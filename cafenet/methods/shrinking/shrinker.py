@@ -9,24 +9,24 @@ from typing import Any
 
 from torch import nn
 
-from cafenet.engine.hardware import handed_back
+from cafenet.engine.hardware import to_contiguous
 from cafenet.engine.profiling import Profile, Stopwatch
 from cafenet.engine.writer import RunWriter
 from cafenet.methods.budgets import summary_of
+from cafenet.methods.presets import stages_to_budget
 from cafenet.methods.results import card_for, timed_comparison, with_shapes, write_result
 from cafenet.methods.shrinking.clock import Timetable
 from cafenet.methods.shrinking.cutting import Chooser, by_importance, uniformly
 from cafenet.methods.shrinking.descent import Descent
 from cafenet.methods.shrinking.result import ShrinkResult
-from cafenet.methods.shrinking.settings import stages_to_budget
 from cafenet.methods.shrinking.storing import card_of, finished_result, record_stage
 from cafenet.methods.shrinking.within_drop import WithinDrop
 from cafenet.runs.folder import WIDTHS
-from cafenet.tasks.objective import widened
+from cafenet.tasks.objective import upcast
 from flops.constraints import Constraints
 from search.stages import Stage, geometric_stages
-from supernet.config_shapes import ConfigShapes
 from supernet.dimensions import Widths
+from supernet.huggingface.shapes import ConfigShapes
 from supernet.network import Supernet
 from supernet.space import SearchSpace
 from supernet.tensors import Inputs, device_of, named_tensors
@@ -128,7 +128,7 @@ class Shrinker:
         allocate = self.config_shapes.cut if self.config_shapes else SearchSpace.cut
         timing: Callable[[Widths], float] | None = None
         if (profile := self.profile) and profile.is_of_this_machine():
-            stopwatch = Stopwatch(self.descent.net, widened(self.example), profile.target)
+            stopwatch = Stopwatch(self.descent.net, upcast(self.example), profile.target)
 
             def timing(widths: Widths) -> float:
                 return stopwatch.share(widths, _SECONDS_PER_TIMING) * profile.base_ms
@@ -150,7 +150,7 @@ class Shrinker:
             tensor.data = tensor.data.to(own.get(key, tensor).dtype)
         for dimension in (net.depth, net.resolution):
             network = dimension.extracted(network, widths, 0)
-        return handed_back(network, self.descent.runtime.hardware.device)
+        return to_contiguous(network, self.descent.runtime.hardware.device)
 
     def _metric(self, net: Supernet, network: nn.Module | None = None) -> float:
         network = self._extracted(net) if network is None else network

@@ -5,15 +5,15 @@ from contextlib import suppress
 import torch
 
 from cafenet.errors import InputError
-from cafenet.methods.shrinking.arguments import stand_in
-from cafenet.methods.shrinking.settings import has_batch_norm
+from cafenet.methods.presets import has_batch_norm
+from cafenet.methods.shrinking.arguments import working_copy
 from cafenet.recipes.reading import Flat
 from cafenet.recipes.schema import ShrinkSettings
 from cafenet.seeding import seeded
+from cafenet.tasks.calls import labels_of
 from cafenet.tasks.distillation import is_class
-from cafenet.tasks.loaders.calls import labels_of
-from cafenet.tasks.loaders.head import arrays_in
-from cafenet.tasks.loaders.task import LoaderTask
+from cafenet.tasks.head import arrays_in
+from cafenet.tasks.task import Task
 from supernet.block_outputs import noted_outputs
 from supernet.network import Supernet
 from supernet.tensors import device_of
@@ -26,9 +26,7 @@ _MOST_ERRORS = 1 / 3
 _ENOUGH_LABELS = 100
 
 
-def suited_teaching(
-    net: Supernet, task: LoaderTask, asked: ShrinkSettings, has_optimizer: bool
-) -> Flat:
+def suited_teaching(net: Supernet, task: Task, asked: ShrinkSettings, has_optimizer: bool) -> Flat:
     """The blocks' error outweighs the loss by far, which a user's SGD would not survive."""
     if asked.block_weight and not net.found.block_outputs:
         raise InputError(
@@ -50,10 +48,10 @@ def suited_teaching(
     return settings | ({"shrink.distill_on": "behind"} if asked.distill is None else {})
 
 
-def _blocks_can_learn(net: Supernet, task: LoaderTask) -> bool:
+def _blocks_can_learn(net: Supernet, task: Task) -> bool:
     """Not if they are frozen or checkpointed reentrantly, or if their maps may change in size."""
     if net.found.block_outputs and not net.resolution.variables:
-        model = stand_in(net.model, device_of(net)).train()
+        model = working_copy(net.model, device_of(net)).train()
         noting = noted_outputs(model, net.found.block_outputs)
         # The trial of a training step reports what fails here.
         with suppress(Exception), torch.enable_grad(), seeded(0), noting as seen:
@@ -63,14 +61,14 @@ def _blocks_can_learn(net: Supernet, task: LoaderTask) -> bool:
 
 
 @torch.no_grad()
-def _has_learnt(task: LoaderTask) -> bool:
+def _has_learnt(task: Task) -> bool:
     """If the original has not learnt the labels, training may take the student beyond it."""
     head, classes, errors = task.caller.head, list[torch.Tensor](), 0
     for batch in task.sample:
         labels = labels_of(batch)
         if head.class_dim is None or not torch.is_tensor(labels) or labels.is_floating_point():
             return False
-        logits = head.of(task.forward(task.caller.at_rest(task.model), batch).outputs)
+        logits = head.of(task.forward(task.caller.eval_mode(task.model), batch).outputs)
         counted = is_class(labels, logits.shape[head.class_dim])
         classes.append(labels[counted].long())
         errors += int((logits.argmax(head.class_dim) != labels)[counted].sum())
@@ -81,8 +79,8 @@ def _has_learnt(task: LoaderTask) -> bool:
 
 
 @torch.no_grad()
-def _can_distil(task: LoaderTask) -> bool:
+def _can_distil(task: Task) -> bool:
     """Without labels, nothing tells what the outputs mean or which of them are padding."""
-    batch, model = task.sample[0], task.caller.at_rest(task.model)
+    batch, model = task.sample[0], task.caller.eval_mode(task.model)
     has_meaning = torch.is_tensor(labels_of(batch)) and len(task.caller.head.class_dims) < 2
     return has_meaning and bool(arrays_in(task.forward(model, batch).outputs))

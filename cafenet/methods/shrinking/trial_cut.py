@@ -12,8 +12,8 @@ from torch import nn
 from cafenet.methods.shrinking.cutting import Allocator, by_importance
 from cafenet.methods.shrinking.descent import Descent
 from cafenet.progress import Progress
-from cafenet.tasks.loaders.task import LoaderTask
-from cafenet.tasks.task import Batch, Forward
+from cafenet.tasks.batch import Batch, Forward
+from cafenet.tasks.task import Task
 from search.stages import geometric_stages
 
 
@@ -59,7 +59,7 @@ class CutSeconds:
 
 
 @dataclass(frozen=True)
-class _TimedTask(LoaderTask):
+class _TimedTask(Task):
     timings: Timings
 
     def forward(self, model: Any, batch: Batch) -> Forward:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from cafenet.engine.pace import Countdown, Pace, TimedPace
+from cafenet.engine.schedule import Countdown, Schedule, TimedSchedule
 from cafenet.errors import InputError, TrainingDiverged
 from cafenet.methods.shrinking.arguments import Arguments
 from cafenet.methods.shrinking.cutting import Chooser
@@ -110,17 +110,17 @@ class WithinDrop:
         if clock and self._agreed(lambda: clock.left() < clock.reserved(0)):
             return False
 
-        def new_pace(steps: int) -> Pace:
+        def new_schedule(steps: int) -> Schedule:
             steps = max(1, round(steps * unused * share))
             if not clock:
-                return Pace(steps)
+                return Schedule(steps)
             own = Countdown((clock.left() - clock.reserved(0)) * share)
-            return TimedPace(steps, own, lambda: 0, descent.runtime.ranks)
+            return TimedSchedule(steps, own, lambda: 0, descent.runtime.ranks)
 
         number = len(self.records) + 1
         state.unused *= 1 - share
         try:
-            descent.finish(descent.trainer(f"stage {number}", net, new_pace, None, number), net)
+            descent.finish(descent.trainer(f"stage {number}", net, new_schedule, None, number), net)
         except TrainingDiverged as error:
             warnings.warn(f"{error} The descent keeps its last good model.", stacklevel=2)
             return False

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import PurePath
 
+from cafenet.engine.distributed import Ranks
 from cafenet.engine.profiling import Stopwatch
-from cafenet.engine.ranks import Ranks
 from cafenet.engine.writer import RunWriter
 from cafenet.methods.replay import Record, ReplayLog
 from cafenet.methods.widths.scoring import Score, Scorer

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from cafenet.engine.hardware import handed_back
+from cafenet.engine.hardware import to_contiguous
 from cafenet.engine.runtime import Runtime
 from cafenet.engine.steps import DistillingStep, PlainStep, Step
 from cafenet.engine.trainer import Trainer
@@ -60,7 +60,7 @@ class Retrainer:
             with self.net.resolution.fed(network, widths):
                 self._train(phase, network, seed, self._step)
                 results.append((phase, self.tasks.test_scores(network)))
-            networks.append(handed_back(network))
+            networks.append(to_contiguous(network))
         seeds = [{"phase": phase, **scores} for phase, scores in results]
         return Retrained(
             networks[0], summary_of(self.net, widths) | results[0][1] | {"seeds": seeds}

@@ -18,7 +18,7 @@ from search.choosing import STRATEGIES, cost_weighted
 from search.evolution import Evolution
 from search.front import pareto_front
 from search.halving import halving_rounds, successive_halving
-from search.importance_cut import Losses
+from search.importance_cut import Saliency
 from search.space import BUDGET_TOLERANCE, Candidate, Genes, Space
 from search.strategy import run_search
 from search.surrogate import surrogate_scores
@@ -49,7 +49,7 @@ class Search:
         seed: int,
         log: ScoreLog,
         progress: Progress,
-        losses: Losses | None = None,
+        losses: Saliency | None = None,
     ) -> None:
         self._space, self._constraints, self._settings = space, constraints, settings
         self._seed, self._log, self._progress = seed, log, progress

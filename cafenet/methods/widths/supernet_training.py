@@ -13,7 +13,7 @@ from cafenet.engine.runtime import Runtime
 from cafenet.engine.trainer import Trainer
 from cafenet.engine.writer import RunWriter
 from cafenet.methods.judging import Judge
-from cafenet.methods.widths.supernet_steps import DrawWidths, supernet_step
+from cafenet.methods.supernet_steps import DrawWidths, supernet_step
 from cafenet.recipes.schema import Recipe, SearchSettings
 from cafenet.seeding import derive_seed
 from cafenet.tasks.images.task import ImageTask, ImageTasks
@@ -85,7 +85,7 @@ class SupernetTraining:
         seed = derive_seed(recipe.seed, name)
         optimizer = partial(Optimizer, decay_unused=settings.decay_unused)
         trainer = Trainer(name, net, task, settings, seed, self.runtime, self.writer, optimizer)
-        is_replay = trainer.pace.is_over
+        is_replay = trainer.schedule.is_over
         trainer.train(supernet_step(net, task, draw, narrowest, self.runtime.ranks, settings))
         if self.judge:
             with self.runtime.progress.task("Measuring importance", 1):

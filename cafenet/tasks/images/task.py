@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from cafenet.recipes.schema import AugmentSettings, Recipe, SearchSettings, TrainingSettings
+from cafenet.tasks.batch import Forward, Model, Shard
 from cafenet.tasks.distillation import distillation_loss
 from cafenet.tasks.images.batches import Batcher, downscaled, even_batches, steps_per_epoch
 from cafenet.tasks.images.sets import Batch, Data, Split
 from cafenet.tasks.objective import Metric, Objective, accuracy, class_dims, mean_over, portable
 from cafenet.tasks.probing import probes_of
-from cafenet.tasks.task import Forward, Model, Shard
 from cafenet.zoo.classifier import logits_of
-from supernet.importance import Probe
+from supernet.pruning.importance import Probe
 from supernet.statistics import recalibrate
 
 _PROBED_IMAGES = 512
@@ -62,13 +62,13 @@ class ImageTask:
         return _InputsOf(self.train.drawn(batches * size), self.batcher, size)
 
     def probes(self, of_outputs: bool = False) -> list[Probe]:
-        def at_rest(model: torch.nn.Module, batch: Batch) -> Forward:
+        def eval_mode(model: torch.nn.Module, batch: Batch) -> Forward:
             # A model may change its input in place.
             return self.forward(model.eval(), (batch[0].clone(), batch[1]))
 
         size = min(_MOST_IN_A_PROBE, self.settings.batch_size)
         batches = list(self.batcher.plain(self.train.drawn(_PROBED_IMAGES), size))
-        return probes_of(at_rest, batches, [len(inputs) for inputs, _ in batches], of_outputs)
+        return probes_of(eval_mode, batches, [len(inputs) for inputs, _ in batches], of_outputs)
 
     def recalibrate(self, model: torch.nn.Module, batches: int) -> None:
         recalibrate(model, self.calibration_inputs(batches))

@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import cafenet
 from cafenet.cli.commands import run_command_line
+from cafenet.engine.distributed import Ranks
 from cafenet.engine.gradients import GradientAverage
-from cafenet.engine.ranks import Ranks
 from cafenet.engine.trainer import Trainer
 from cafenet.runs.tensor_files import checksum
 from supernet.network import Supernet

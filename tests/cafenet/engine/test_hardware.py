@@ -57,7 +57,7 @@ def test_a_norm_keeps_its_statistics_only_if_all_of_it_is_frozen():
 def test_products_round_only_with_bf16_and_only_within_the_block(bf16):
     products = torch.backends.mkldnn.matmul
     before = products.fp32_precision
-    with pytest.raises(KeyError), Hardware(torch.device("cpu"), bf16).quick_products():
+    with pytest.raises(KeyError), Hardware(torch.device("cpu"), bf16).bf16_matmul():
         raise KeyError(within := products.fp32_precision)
     assert within == ("bf16" if bf16 else before)
     assert products.fp32_precision == before != "bf16"
@@ -66,7 +66,7 @@ def test_products_round_only_with_bf16_and_only_within_the_block(bf16):
 @pytest.mark.parametrize(("tokens", "is_fused"), [(16, False), (256, True)])
 def test_quick_products_unfuse_only_short_attention(tokens, is_fused):
     query = torch.randn(1, 2, tokens, 8, requires_grad=True)
-    with Hardware(torch.device("cpu"), bf16=True).quick_products():
+    with Hardware(torch.device("cpu"), bf16=True).bf16_matmul():
         quick = nn.functional.scaled_dot_product_attention(query, key=query, value=query)
     assert ("Flash" in quick.grad_fn.name()) == is_fused
     exact = (query @ query.mT / 8**0.5).softmax(-1) @ query

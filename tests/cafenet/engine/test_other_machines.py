@@ -11,8 +11,8 @@ from torch import nn
 
 import cafenet
 from cafenet import files
+from cafenet.engine.distributed import Ranks
 from cafenet.engine.hardware import Hardware
-from cafenet.engine.ranks import Ranks
 from cafenet.runs.tensor_files import load_tensors, save_tensors
 from experiments.accelerator.workloads import RowReader
 from supernet.tensors import Inputs, copied, sent
@@ -49,8 +49,8 @@ def test_no_loaded_file_stays_mapped(run_copy):
 @pytest.mark.parametrize(("has_nccl", "backend"), [(True, "nccl"), (False, "gloo")])
 def test_cuda_without_nccl_takes_gloo(monkeypatch, has_nccl, backend):
     dist = Mock(is_initialized=lambda: False, is_nccl_available=lambda: has_nccl)
-    monkeypatch.setattr("cafenet.engine.ranks.dist", dist)
-    monkeypatch.setattr("cafenet.engine.ranks.atexit", Mock())
+    monkeypatch.setattr("cafenet.engine.distributed.dist", dist)
+    monkeypatch.setattr("cafenet.engine.distributed.atexit", Mock())
     monkeypatch.setenv("WORLD_SIZE", "2")
     Ranks.joined(CUDA)
     assert dist.init_process_group.call_args.args == (backend,)

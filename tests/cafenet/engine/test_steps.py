@@ -4,12 +4,12 @@ import torch
 import torch.nn.functional as F
 
 import cafenet
+from cafenet.engine.distributed import Ranks
 from cafenet.engine.muon import orthogonalised
 from cafenet.engine.optimizer import Optimizer, rate_factor
-from cafenet.engine.ranks import Ranks
 from cafenet.engine.steps import DistillingStep
 from cafenet.methods.budgets import resolve_budget
-from cafenet.methods.widths.supernet_steps import FastestStep, MaskedStep, MinMinStep, supernet_step
+from cafenet.methods.supernet_steps import FastestStep, MaskedStep, MinMinStep, supernet_step
 from cafenet.methods.widths.supernet_training import width_sampler
 from cafenet.recipes.schema import SupernetSettings, TrainingSettings
 from experiments.cut_check import randomise

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from cafenet.errors import InputError
-from cafenet.methods.shrinking.teacher import Teacher
+from cafenet.methods.distillation import Teacher
 from cafenet.runs.folder import MANIFEST
 from tests.support import batches_of, blobs, mlp, read_json, shrink
 
@@ -133,7 +133,7 @@ def test_a_dropped_block_is_not_followed(monkeypatch):
     for parameter in original[1][2].parameters():
         parameter.data *= 1e-4
     monkeypatch.setattr(
-        "cafenet.methods.shrinking.teacher.block_loss",
+        "cafenet.methods.distillation.block_loss",
         lambda own, *_: followed.append(list(own)) or 0.0,
     )
     assert shrink(original, labelled_by(original), budget="55%").small.widths["1"] == 0

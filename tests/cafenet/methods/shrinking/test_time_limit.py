@@ -194,7 +194,7 @@ def test_no_whole_cut_is_tried_where_training_makes_up_for_a_poor_estimate(
 
 def test_a_rough_estimate_ranks_only_once_and_leaves_most_of_the_time_to_train(clock, monkeypatch):
     ranked = Mock(wraps=dpstrf)
-    monkeypatch.setattr("supernet.importance.dpstrf", ranked)
+    monkeypatch.setattr("supernet.pruning.importance.dpstrf", ranked)
     result, seconds = clock.timed(time_limit=200)
     assert ranked.call_count == len(result.small.widths)
     assert 180 < seconds < 206
@@ -209,7 +209,7 @@ def test_work_that_no_number_of_batches_changes_leaves_the_batches_their_share(
         clock.now += 40
         return dpstrf(*arguments, **options)
 
-    monkeypatch.setattr("supernet.importance.dpstrf", slow)
+    monkeypatch.setattr("supernet.pruning.importance.dpstrf", slow)
     _, seconds = clock.timed(time_limit=500, epochs=epochs, out="run")
     assert 450 < seconds < 515
     assert plan_in("run")["calibration_examples"] == 256

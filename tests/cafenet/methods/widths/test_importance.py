@@ -13,7 +13,7 @@ from cafenet.methods.widths.searching import Search
 from cafenet.recipes.reading import validate
 from cafenet.runs.folder import CANDIDATES, RunFolder
 from experiments.kills import outcome_of
-from supernet.importance import Importance
+from supernet.pruning.importance import Importance
 from tests.cafenet.methods.shrinking.test_planted_optima import error, with_copies
 from tests.cafenet.methods.widths.test_trained_weights import STILL, rows_kept
 from tests.support import TINY, mlp

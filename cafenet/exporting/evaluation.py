@@ -1,0 +1,152 @@
+"""Measure a run's network or an exported file, on images that we read or on the user's batches."""
+
+import os
+import warnings
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from cafenet.engine.hardware import Hardware
+from cafenet.errors import InputError, as_input_error
+from cafenet.exporting.formats import HALVES, Runner, open_export
+from cafenet.exporting.image_accuracy import accuracy_on_images
+from cafenet.exporting.resizing import resizing_for
+from cafenet.exporting.stored import Card, finished_in
+from cafenet.runs.folder import RunFolder
+from cafenet.tasks.calls import Caller, forward_replaced, labels_of
+from cafenet.tasks.data_file import UserData, is_data_file, read_data_file
+from cafenet.tasks.head import Head, arrays_in
+from cafenet.tasks.loader import Loader
+from cafenet.tasks.metrics import Evaluator
+from cafenet.tasks.objective import guarded
+from cafenet.zoo.sources import ModelSource
+from supernet.tensors import Inputs, tensors_in
+
+
+class Score(NamedTuple):
+    value: float
+    name: str
+    is_accuracy: bool
+    measured_on: str
+
+
+def measure(target: Path, given: UserData, model: ModelSource | None, network: str) -> Score:
+    """`given.val` is the batches, or names the data. Without it, a run's own data is read."""
+    data = given.val
+    if target.is_file():
+        if network != "searched":
+            raise InputError(f"{target} holds one network, so {network!r} would go unused.")
+        (runner, card), device = open_export(target, model), torch.device("cpu")
+    else:
+        folder, device = RunFolder(target), Hardware.choose().device
+        finished = finished_in(folder, network, model)
+        runner, card = finished.network.to(device), finished.card
+        if data is None:
+            data = folder.images().get("data")
+    if data is None:
+        raise InputError(
+            f"{target} does not know where its data is. Give --data, or the batches in Python."
+        )
+    if not isinstance(data, str | os.PathLike):
+        return score_on_batches(runner, card, given, device)
+    if is_data_file(data):
+        own = read_data_file(os.fspath(data))
+        return score_on_batches(runner, card, replace(own.tested(), **given.functions()), device)
+    if unused := given.functions():
+        raise InputError(
+            f"Images that CafeNet reads give an accuracy, so `{min(unused)}` would go unused. "
+            "Give your own batches."
+        )
+    value, count = accuracy_on_images(_AtItsSize(runner, card), card, data, device)
+    return Score(value, "accuracy", True, f"{count} images")
+
+
+class _AtItsSize(nn.Module):
+    """A module around any runner. It takes images of the original's size too."""
+
+    def __init__(self, runner: Runner, card: Card) -> None:
+        super().__init__()
+        self.runner, self._card = runner, card
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if resizing := resizing_for(Inputs(args, kwargs), self._card):
+            return resizing(self.runner, *args, **kwargs)
+        return self.runner(*args, **kwargs)
+
+
+def score_on_batches(runner: Runner, card: Card, given: UserData, device: torch.device) -> Score:
+    given.check()
+    is_module = isinstance(runner, nn.Module)
+    # The user's own functions may call other methods of their own class.
+    is_as_it_was = is_module and "resized_from" not in card["input"]
+    model: Any = runner if is_as_it_was else _AtItsSize(runner, card)
+    facts, batches = card.get("task", {}), Loader(given.val, "data", device)
+    if batches.is_one_shot:
+        batches.hold()
+    with batches.borrowed():
+        caller = Caller(given.loss and guarded(given.loss), given.batch_loss)
+        if given.evaluate is None:
+            caller = _fitted(caller, model, batches.first, facts, is_module)
+        with _in_own_precision(model, caller, batches):
+            evaluator = Evaluator(batches, caller, given.metric, given.evaluate, model)
+        needs_its_loss = evaluator.is_default and evaluator.name != "accuracy"
+        has_loss = is_module or given.loss or given.batch_loss
+        if needs_its_loss and card.get("signature", {}).get("kwargs") and not has_loss:
+            raise InputError(
+                "The file takes no labels, so it returns no loss. Give metric=, loss= or evaluate=."
+            )
+        _warn_of_omitted(facts, given, needs_its_loss)
+        is_accuracy = evaluator.is_default and not needs_its_loss
+        return Score(evaluator(model), evaluator.name, is_accuracy, f"{len(batches)} batches")
+
+
+def _in_own_precision(
+    model: nn.Module, caller: Caller, batches: Loader
+) -> AbstractContextManager[None]:
+    """An evaluator tries the first batch in fp32, which a 16-bit model does not take."""
+    if not any(each.dtype in HALVES for each in tensors_in(batches.first)):
+        return nullcontext()
+    forward = model.forward
+    return forward_replaced(
+        model, lambda *_, **__: caller.inputs(model, batches.first).feed(forward)
+    )
+
+
+def _warn_of_omitted(facts: dict[str, Any], given: UserData, is_a_loss: bool) -> None:
+    omitted = {
+        "metric": facts.get("has_own_metric") and given.metric is None,
+        "loss": facts.get("has_own_loss") and is_a_loss and not (given.loss or given.batch_loss),
+        # It may prepare the inputs, on which any metric depends.
+        "batch_loss": facts.get("has_batch_loss") and not (given.loss or given.batch_loss),
+    }
+    if given.evaluate is None and (names := [name for name in omitted if omitted[name]]):
+        warnings.warn(
+            f"The model was shrunk with a {' and a '.join(names)} of your own. Give the same here, "
+            "or this figure may not be comparable.",
+            stacklevel=5,
+        )
+
+
+@torch.no_grad()
+def _fitted(
+    caller: Caller, model: nn.Module, batch: Any, facts: dict[str, Any], is_module: bool
+) -> Caller:
+    """`shrink` finds the output that answers the labels by its gradient, which no file has."""
+    needs_train_mode = bool(is_module and caller.batch_loss and facts.get("needs_train_mode"))
+    caller = replace(caller, needs_train_mode=needs_train_mode)
+    with as_input_error("The model fails on the first batch", Exception):
+        outputs = caller.outputs(caller.eval_mode(model), batch)
+    read = [index == facts.get("head") for index in range(len(arrays_in(outputs)))]
+    head = Head.find(outputs, labels_of(batch), read)
+    stored = tuple(facts.get("class_dims", ()))
+    caller = replace(caller, head=replace(head, class_dims=stored or head.class_dims))
+    if caller.loss:
+        with suppress(Exception):
+            caller.forward(model, batch)
+            return caller
+        return replace(caller, loss_takes_logits=True)
+    return caller

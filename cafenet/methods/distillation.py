@@ -1,0 +1,118 @@
+"""Distillation from the original: of its outputs, its last features and its blocks' outputs.
+
+On examples that the original has learnt by heart, its outputs say little more than the labels.
+What lies within it still does, and the student's channels are some of its own, so they need no
+projection.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from cafenet.engine.steps import Step
+from cafenet.recipes.schema import ShrinkSettings
+from cafenet.seeding import seeded
+from cafenet.tasks.batch import Batch, Forward
+from cafenet.tasks.calls import labels_of
+from cafenet.tasks.distillation import block_loss, distillation_loss, feature_loss
+from cafenet.tasks.example_cache import ExampleCache, Results
+from cafenet.tasks.task import Task
+from supernet.block_outputs import noted_outputs
+from supernet.layout import Layout
+from supernet.network import Supernet
+from supernet.pruning.features import last_features
+from supernet.tensors import device_of
+
+# Times the original's loss. Any nearer, the original holds its student back more than it helps.
+_BEHIND_BY = 2
+
+
+def is_behind(loss: torch.Tensor, original_loss: float) -> bool:
+    return bool(loss > original_loss + _BEHIND_BY * abs(original_loss))
+
+
+def distilled(
+    loss: torch.Tensor,
+    own: Results,
+    wanted: Results,
+    labels: Any,
+    class_dim: int | None,
+    settings: ShrinkSettings,
+) -> torch.Tensor:
+    """`own` and `wanted` are the outputs, and then perhaps the features in the same channels."""
+    imitation = distillation_loss(own[0], wanted[0], labels, settings.temperature, class_dim)
+    for features, targets in zip(own[1:], wanted[1:], strict=False):
+        # At another resolution, maps of features have other sizes.
+        if class_dim is not None and features.shape == targets.shape:
+            error = feature_loss(features, targets, labels, own[0].shape[class_dim])
+            imitation = imitation + settings.feature_weight * error
+    return loss.lerp(imitation.to(loss.dtype), settings.distill or 0)
+
+
+class Teacher:
+    def __init__(self, original: Supernet, task: Task, settings: ShrinkSettings) -> None:
+        self._model, self._task, self._settings = original.model, task, settings
+        self._cache, self._head = ExampleCache(), task.caller.head
+        # Only a loss over classes has a known scale, against which the features' can be weighed.
+        is_wanted = settings.feature_weight and self._head.class_dim is not None
+        self._features = last_features(original, task.probes()[0]) if is_wanted else None
+        self._blocks = original.found.block_outputs if settings.block_weight else []
+
+    def step(self, student: nn.Module, layout: Layout, dropped: list[str]) -> Step:
+        device = device_of(student)
+        kept = self._features.kept_by(layout) if self._features else torch.arange(0)
+        of_blocks = {
+            each.block: each.kept_by(layout).to(device)
+            for each in self._blocks
+            if each.block not in dropped
+        }
+        return partial(self._loss, student, kept.to(device), of_blocks)
+
+    def _loss(
+        self,
+        student: nn.Module,
+        kept: torch.Tensor,
+        of_blocks: Mapping[str, torch.Tensor],
+        batch: Batch,
+        rng: np.random.Generator,
+    ) -> torch.Tensor:
+        # A loss that draws noise must draw the same for both.
+        seed = int(torch.randint(1 << 31, (), device="cpu"))
+        blocks = [each for each in self._blocks if each.block in of_blocks]
+        with noted_outputs(student, blocks) as own_states:
+            (loss, outputs), features = self._forward(student, batch, seed)
+        if self._settings.distill_on == "behind" and not is_behind(loss, self._task.original_loss):
+            return loss
+        if blocks:
+            # They would fill the cache within a few batches.
+            with noted_outputs(self._model, blocks) as states:
+                targets, *taught = self._taught(batch, seed)
+            error = block_loss(own_states, states, of_blocks)
+        else:
+            with seeded(seed):
+                inputs = self._task.caller.inputs(self._model, batch)
+            targets, *taught = self._cache.results(inputs, partial(self._taught, batch, seed))
+        own, wanted = (
+            (self._head.of(outputs), *features),
+            (targets, *(f[..., kept] for f in taught)),
+        )
+        loss = distilled(loss, own, wanted, labels_of(batch), self._head.class_dim, self._settings)
+        return loss + (self._settings.block_weight or 0) * error if blocks else loss
+
+    @torch.no_grad()
+    def _taught(self, batch: Batch, seed: int) -> list[torch.Tensor]:
+        (_, outputs), features = self._forward(self._model, batch, seed)
+        return [self._head.of(outputs), *features]
+
+    def _forward(
+        self, model: nn.Module, batch: Batch, seed: int
+    ) -> tuple[Forward, list[torch.Tensor]]:
+        with seeded(seed):
+            if not self._features:
+                return self._task.forward(model, batch), []
+            with self._features.noted(model) as seen:
+                return self._task.forward(model, batch), seen[:1]

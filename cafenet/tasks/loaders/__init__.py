@@ -1,1 +1,0 @@
-"""The task of a user who brings loaders, a loss and a metric of their own."""

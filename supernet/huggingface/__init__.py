@@ -1,0 +1,1 @@
+"""Keep a cut model within what its Hugging Face config can state."""

@@ -1,0 +1,247 @@
+"""How much the loss would rise without each channel, given the channels that stay.
+
+Put a gate of 1 on a channel wherever it is read. The squared gradient of one example's loss at
+that gate estimates the loss of removing the channel (Theis et al., 2018), in the same unit for
+all layers. A trained model has nearly all its gradient on the few examples that it gets wrong, so
+each example is scaled to count alike. A refit rebuilds whatever the remaining channels predict, so
+a channel counts only for the rest: of two copies, the second is worth nothing. A block has one
+gate, on all that it adds to its input.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from scipy.linalg.lapack import dpstrf
+from torch import nn
+
+from supernet.graph import FIXED
+from supernet.layout import Layout, Reader
+from supernet.pruning.hooks import Reading, sampled_rows, watching
+from supernet.recording import Ids
+from supernet.routes import routed
+from supernet.tensors import Inputs, device_of
+from supernet.tracing.stacks import Block
+
+_ROWS_PER_CHANNEL = 16
+# Of a channel's loss. With it, few rows give about the cut that plenty of rows give.
+_LEAST_UNPREDICTED = 0.25
+# Of the mean squared gradient. An example with less has only rounding errors to scale up.
+_ROUNDING = 1e-12
+UNKNOWN = 1e100
+"""The loss of what no gradient reaches, which is therefore the last to go."""
+
+Floats = NDArray[np.float64]
+Counted = dict[Any, torch.Tensor]
+"""For each reading of one batch, the positions that reach the loss. Padding does not."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The loss of any model on one batch of so many examples."""
+
+    loss: Callable[[nn.Module], torch.Tensor]
+    examples: int
+
+
+class Ranking(NamedTuple):
+    order: Ids
+    """A group's atoms. Those to keep come first."""
+    gains: Floats
+    """By how much each of them lowers the loss, once all before it are kept."""
+    unmeasured: Floats
+    """The part of each gain that counts only because too few rows show what the others predict."""
+
+
+@dataclass(frozen=True)
+class Importance:
+    rankings: Iterable[Ranking]
+    """Read when first needed. They take long, whatever the number of batches."""
+    block_losses: Floats
+    counted: list[Counted]
+    example_weights: list[torch.Tensor]
+    """For each batch, what the squares of `per_example` count for."""
+    is_flat: bool
+    """No channel has any gradient."""
+
+    @property
+    def orders(self) -> list[Ids]:
+        return [each.order for each in self.ranked]
+
+    @cached_property
+    def ranked(self) -> list[Ranking]:
+        return list(self.rankings)
+
+
+def measure_importance(
+    model: nn.Module, layout: Layout, probes: Sequence[Probe], blocks: Sequence[Block] = ()
+) -> Importance:
+    new_meter = partial(_Meter, layout, blocks, device_of(model), len(probes))
+    meter = new_meter()
+    counted = [meter.add(model, probes[0])]
+    if meter.readings > len(counted[0]):
+        # Some reader got no gradient. Stops in the model are ignored where that can be done.
+        unstopped = new_meter(unstopped=True)
+        with suppress(RuntimeError):
+            if len(more := unstopped.add(model, probes[0])) > len(counted[0]):
+                meter, counted = unstopped, [more]
+    counted += [meter.add(model, probe) for probe in probes[1:]]
+    saliency, of_blocks = meter.saliency.numpy(), meter.block_saliency.numpy().max(axis=0)
+    if not np.isfinite(np.r_[saliency[FIXED + 1 :], of_blocks]).all():
+        raise FloatingPointError("The gradient of the loss is NaN or infinite.")
+    rankings = _rankings(layout, saliency, meter.grams, meter.rows)
+    block_losses = np.where(meter.reached_blocks, of_blocks, UNKNOWN)
+    is_flat = not (saliency.any() or of_blocks.any())
+    return Importance(rankings, block_losses, counted, meter.example_weights, is_flat)
+
+
+class _Meter:
+    def __init__(
+        self,
+        layout: Layout,
+        blocks: Sequence[Block],
+        device: torch.device,
+        batches: int,
+        unstopped: bool = False,
+    ) -> None:
+        self._layout, self._batches, self._unstopped = layout, batches, unstopped
+        self._blocks, self.reached_blocks = blocks, [False] * len(blocks)
+        self.block_saliency = torch.zeros(2, len(blocks), dtype=torch.float64)
+        self.readings, self.example_weights = 0, list[torch.Tensor]()
+        self._generator = torch.Generator().manual_seed(0)
+        # Asking for this one gradient runs every hook, and computes none for the weights.
+        self._anchor = torch.zeros((), device=device, requires_grad=True)
+        self._axes = [torch.tensor(axis, device=device) for axis in layout.axes]
+        self._members = [_members(axis, layout.orders) for axis in layout.axes]
+        self.saliency = torch.zeros(len(layout.kept([])), dtype=torch.float64)
+        self.grams: dict[int, torch.Tensor] = {}
+        self.rows = [0] * len(layout.orders)
+
+    @torch.enable_grad()
+    def add(self, model: nn.Module, probe: Probe) -> Counted:
+        self._gates = self._anchor.new_zeros(probe.examples + 1, len(self.saliency))
+        self._counted: Counted = {}
+        self._block_gates = self._anchor.new_zeros(2, len(self._blocks), probe.examples + 1)
+        with watching(model, self._layout, self._gated, self._unstopped), ExitStack() as routes:
+            for index, block in enumerate(self._blocks):
+                gated = partial(self._gated_block, index)
+                routes.enter_context(routed(model.get_submodule(block.name), gated))
+            loss = probe.loss(model)
+        if loss.requires_grad:
+            torch.autograd.grad(loss * probe.examples, self._anchor, allow_unused=True)
+        channels, blocks = (each.cpu().double() ** 2 for each in (self._gates, self._block_gates))
+        weights = _equalising(channels.sum(dim=1) if channels.any() else blocks.sum(dim=(0, 1)))
+        self.saliency += weights @ channels
+        self.block_saliency += blocks @ weights
+        self.example_weights.append(weights)
+        return self._counted
+
+    def _gated_block(self, index: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        bypass = self._blocks[index].bypass
+        given = bypass.input_among(args, kwargs)
+        inputs = Inputs(args, kwargs).map(
+            lambda each: each + self._anchor if each is given else each
+        )
+        result = inputs.feed(forward)
+        output = result if torch.is_tensor(result) else result[0]
+
+        def note(grad: torch.Tensor) -> None:
+            self.reached_blocks[index] = True
+            for gates, stand_in in zip(self._block_gates, (before, before * growth), strict=True):
+                gates[index] += per_example(grad * (after - stand_in), gates.shape[1] - 1)
+
+        if output.requires_grad:
+            before, after = given.detach(), output.detach().clone()
+            # A norm behind it hides from the gradient a block that dwarfs its input. Such a norm
+            # would scale the bypassed input up, so a second gate judges by that.
+            lengths = [each.norm(dim=bypass.dim, keepdim=True) for each in (after, before)]
+            growth = torch.where(lengths[1] > 0, lengths[0] / lengths[1], 1).clamp(min=1)
+            output.register_hook(note)
+        return result
+
+    def _gated(self, reading: Reading) -> Any:
+        self.readings += 1
+        gated = reading.activation + self._anchor
+        if gated.requires_grad and gated.numel():
+            gated.register_hook(partial(self._note, reading.key, reading.reader, gated.detach()))
+        return reading.result(gated)
+
+    def _note(self, key: Any, reader: Reader, activation: torch.Tensor, grad: torch.Tensor) -> None:
+        activation, grad = activation.movedim(reader.dim, -1), grad.movedim(reader.dim, -1)
+        # Tokens may be flattened into the batch. What does not divide so is one example.
+        is_whole = len(activation) % (len(self._gates) - 1)
+        own = self._gates[-1:] if is_whole else self._gates[:-1]
+        gates = (activation * grad).reshape(len(own), -1, activation.shape[-1]).sum(dim=1)
+        own.index_add_(1, self._axes[reader.axis], gates.to(own.dtype))
+
+        reaches = grad.any(dim=-1).reshape(len(own), -1)
+        # An example with no gradient at all is one that the model gets right, and no padding.
+        counted = (reaches | ~reaches.any(dim=1, keepdim=True)).reshape(grad.shape[:-1])
+        self._counted[key] = counted
+        wanted = _ROWS_PER_CHANNEL * activation.shape[-1]
+        rows = activation[sampled_rows(counted, wanted, self._batches, self._generator)].float()
+        for group, positions in self._members[reader.axis].items():
+            samples = rows[:, positions].mT.flatten(0, 1)
+            gram = samples.T @ samples
+            gram /= gram.trace().clamp(min=1e-30)
+            self.grams[group] = gram.add_(self.grams.get(group, 0))
+            self.rows[group] += len(samples)
+
+
+def per_example(products: torch.Tensor, examples: int) -> torch.Tensor:
+    """Their sums, and one more place for what does not divide into so many."""
+    if len(products) % examples:
+        return F.pad(products.sum()[None], (examples, 0))
+    return F.pad(products.reshape(examples, -1).sum(dim=1), (0, 1))
+
+
+def _equalising(squares: torch.Tensor) -> torch.Tensor:
+    """Each example then has 1 in all. The last place, which all share, gets their mean's weight."""
+    totals = torch.cat([squares[:-1], (squares[:-1].mean() + squares[-1] / len(squares))[None]])
+    return torch.where(totals > 0, 1 / totals.clamp(min=_ROUNDING * totals.mean()), 1)
+
+
+def _members(axis: Ids, orders: Sequence[Ids]) -> dict[int, torch.Tensor]:
+    """For each group on an axis, a row of positions for each of its atoms, by atom number."""
+    by_atom, members = np.argsort(axis, kind="stable"), {}
+    for group, order in enumerate(orders):
+        if order[0] in axis:
+            positions = by_atom[np.isin(axis[by_atom], order)]
+            members[group] = torch.from_numpy(positions.reshape(len(order), -1))
+    return members
+
+
+def _rankings(
+    layout: Layout, saliency: Floats, grams: dict[int, torch.Tensor], rows: Sequence[int]
+) -> Iterator[Ranking]:
+    for index, atoms in enumerate(map(np.sort, layout.orders)):
+        ranking = _ranked(saliency[atoms], grams.pop(index, None), rows[index])
+        yield ranking._replace(order=atoms[ranking.order])
+
+
+def _ranked(saliency: Floats, gram: torch.Tensor | None, rows: int) -> Ranking:
+    """Cholesky's pivots pick, one by one, the channel with the most that is still unexplained."""
+    count = len(saliency)
+    if gram is None:
+        return Ranking(np.arange(count), np.full(count, UNKNOWN), np.zeros(count))
+    matrix = gram.cpu().double().numpy()
+    scales = np.sqrt(saliency / matrix.diagonal().clip(min=1e-30))
+    matrix *= scales
+    matrix *= scales[:, None]
+    # With few rows for each channel, any channel would seem to follow from the others.
+    doubt = min(1, 1e-5 + (count / rows) ** 2)
+    matrix *= 1 - doubt
+    np.fill_diagonal(matrix, saliency)
+    factor, pivots, rank, _ = dpstrf(matrix.T, tol=0.0, lower=True, overwrite_a=True)
+    gains = np.zeros(count)
+    # Column by column, since a copy of the triangle takes a quarter as long as the factorisation.
+    gains[:rank] = [factor[at:, at] @ factor[at:, at] for at in range(rank)]
+    order = pivots.astype(np.int64) - 1
+    alone = saliency[order]
+    return Ranking(order, gains, (gains - _LEAST_UNPREDICTED * alone).clip(0, doubt * alone))
