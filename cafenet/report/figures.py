@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from cafenet.methods.widths.scoring import WORST
+from cafenet.runs.folder import WORST
 
 BLUE = "#0072b2"
 _COLOURS = {"base": "#d0d0d0", "uniform": "#e69f00", "searched": BLUE}

@@ -29,6 +29,9 @@ LOCK = ".lock"
 
 IMAGE_SECTIONS = ("images.", "augment.")
 
+WORST = -1e30
+"""The stored score of a candidate whose outputs are not finite. JSON has no infinity."""
+
 
 def search_home(name: str) -> PurePath:
     """The folder, within a run, of a search besides the run's own."""

@@ -12,14 +12,12 @@ import torch
 
 from cafenet.engine.hardware import Hardware
 from cafenet.recipes.schema import SearchSettings
+from cafenet.runs.folder import WORST
 from cafenet.seeding import seeded
 from cafenet.tasks.images.task import ImageTask
 from supernet.dimensions import Widths
 from supernet.network import Supernet
 from supernet.statistics import own_statistics, recalibrate
-
-WORST = -1e30
-"""The score of a network whose outputs are not finite. JSON has no infinity."""
 
 _NARROW = 0.25
 

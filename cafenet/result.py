@@ -1,0 +1,113 @@
+"""What `shrink`, `run` and `retrain` return."""
+
+import copy
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from cafenet.errors import InputError
+from cafenet.exporting.examples import given_example
+from cafenet.exporting.exporting import Export, export_network
+from cafenet.exporting.stored import Finished
+from cafenet.files import user_path
+from cafenet.report.summary import as_html, as_text
+from cafenet.runs.result import ResultFile
+
+
+@dataclass
+class _Networks:
+    """Loads each on first use. It is apart from `Result`, so that no cycle keeps weights alive."""
+
+    load: Callable[[str], Finished]
+    loaded: dict[str, Finished] = field(default_factory=dict)
+
+    def get(self, name: str) -> Finished:
+        if name not in self.loaded:
+            self.loaded[name] = self.load(name)
+        return self.loaded[name]
+
+
+@dataclass(frozen=True)
+class Measured:
+    metric: float | None
+    """On `val` for `shrink`, and on the test set for `run`. None where it was never trained."""
+    flops: int
+    """Multiply-adds for one example."""
+    params: int
+    latency_ms: float
+    widths: dict[str, int] = field(repr=False)
+    input_shape: tuple[int, ...] = field(repr=False)
+    """Of one example. It is smaller than the original's where the resolution was cut."""
+    _network: Callable[[], Finished] = field(repr=False, compare=False)
+
+    @property
+    def model(self) -> nn.Module:
+        return self._network().network
+
+
+class Result(dict[str, Any]):
+    """The `original`, `small` and `uniform` networks, and as a dict the contents of `result.json`.
+
+    `load` gives the network of a role ("base", "searched" or "uniform") or of a name in `others`.
+    It is called once for each, when that is first needed.
+    """
+
+    def __init__(self, record: ResultFile, load: Callable[[str], Finished]) -> None:
+        super().__init__(copy.deepcopy(record.contents()))
+        self._record, self._networks = record, _Networks(load)
+        self.original, self.small = self._measured("base"), self._measured("searched")
+        self.uniform = self._measured("uniform") if record.uniform else None
+        self.curve = [point.model_dump() for point in record.curve]
+        self.stopped_by: str = record.stopped_by
+
+    @property
+    def model(self) -> nn.Module:
+        """Of the user's own class, smaller and trained, in eval mode."""
+        return self.small.model
+
+    def export(
+        self, path: str | os.PathLike[str], *, network: str = "searched", example: Any = None
+    ) -> Export:
+        """Write the small model to a file, and check that file against PyTorch.
+
+        Args:
+            path: Its ending chooses the format: .onnx, .pt2 or .safetensors.
+            network: "searched" for the small model, "uniform" for the baseline, or the name of a
+                network that was retrained later.
+            example: Inputs to trace in place of those of the training: a tensor, a tuple of
+                arguments or a dict of keyword arguments.
+        """
+        network = "searched" if network == self._record.name else network
+        known = ["searched", *(["uniform"] if self.uniform else []), *self._record.others]
+        if network not in known:
+            way_out = ' A "uniform" one needs baseline=True.' if network == "uniform" else ""
+            raise InputError(
+                f"The result has no network {network!r}. It has {', '.join(map(repr, known))}."
+                + way_out
+            )
+        finished = self._networks.get(network)
+        if example is not None:
+            finished = replace(finished, calls=given_example(example))
+        return export_network(finished, user_path(path))
+
+    def __repr__(self) -> str:
+        return as_text(self._record)
+
+    def _repr_html_(self) -> str:
+        return as_html(self._record)
+
+    def _measured(self, role: str) -> Measured:
+        record, own = self._record, self._record.networks[role]
+        return Measured(
+            getattr(own, record.judged_by) if own.val_metric is None else own.val_metric,
+            own.flops,
+            own.params,
+            record.latency_ms[role],
+            dict(own.widths),
+            tuple(own.input_shape),
+            partial(self._networks.get, role),
+        )
