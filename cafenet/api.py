@@ -3,7 +3,6 @@
 import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,9 @@ from torch import nn
 
 from cafenet.engine.optimizer import OptimizerFactory
 from cafenet.exporting.evaluation import measure
-from cafenet.exporting.examples import given_example
-from cafenet.exporting.exporting import Export, export_network
+from cafenet.exporting.export import Export, Exportable, export_network
 from cafenet.exporting.named_result import check_test_set
 from cafenet.exporting.result import ExportableResult, exportable
-from cafenet.exporting.stored import finished_in
 from cafenet.files import user_path
 from cafenet.methods.plans import announce_shrinking
 from cafenet.methods.request import Request
@@ -268,10 +265,7 @@ def export(
         example: Inputs to trace in place of the stored ones: a tensor, a tuple of arguments or a
             dict of keyword arguments.
     """
-    finished = finished_in(RunFolder(run), network, model)
-    if example is not None:
-        finished = replace(finished, calls=given_example(example))
-    return export_network(finished, user_path(path))
+    return export_network(Exportable.read(RunFolder(run), network, model), user_path(path), example)
 
 
 def evaluate(

@@ -3,16 +3,14 @@
 import copy
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from torch import nn
 
 from cafenet.errors import InputError
-from cafenet.exporting.examples import given_example
-from cafenet.exporting.exporting import Export, export_network
-from cafenet.exporting.stored import Finished
+from cafenet.exporting.export import Export, Exportable, export_network
 from cafenet.files import user_path
 from cafenet.report.summary import as_html, as_text
 from cafenet.runs.result import ResultFile
@@ -22,10 +20,10 @@ from cafenet.runs.result import ResultFile
 class _Networks:
     """Loads each on first use. It is apart from `Result`, so that no cycle keeps weights alive."""
 
-    load: Callable[[str], Finished]
-    loaded: dict[str, Finished] = field(default_factory=dict)
+    load: Callable[[str], Exportable]
+    loaded: dict[str, Exportable] = field(default_factory=dict)
 
-    def get(self, name: str) -> Finished:
+    def get(self, name: str) -> Exportable:
         if name not in self.loaded:
             self.loaded[name] = self.load(name)
         return self.loaded[name]
@@ -42,7 +40,7 @@ class Measured:
     widths: dict[str, int] = field(repr=False)
     input_shape: tuple[int, ...] = field(repr=False)
     """Of one example. It is smaller than the original's where the resolution was cut."""
-    _network: Callable[[], Finished] = field(repr=False, compare=False)
+    _network: Callable[[], Exportable] = field(repr=False, compare=False)
 
     @property
     def model(self) -> nn.Module:
@@ -56,7 +54,7 @@ class Result(dict[str, Any]):
     It is called once for each, when that is first needed.
     """
 
-    def __init__(self, record: ResultFile, load: Callable[[str], Finished]) -> None:
+    def __init__(self, record: ResultFile, load: Callable[[str], Exportable]) -> None:
         super().__init__(copy.deepcopy(record.contents()))
         self._record, self._networks = record, _Networks(load)
         self.original, self.small = self._measured("base"), self._measured("searched")
@@ -89,10 +87,7 @@ class Result(dict[str, Any]):
                 f"The result has no network {network!r}. It has {', '.join(map(repr, known))}."
                 + way_out
             )
-        finished = self._networks.get(network)
-        if example is not None:
-            finished = replace(finished, calls=given_example(example))
-        return export_network(finished, user_path(path))
+        return export_network(self._networks.get(network), user_path(path), example)
 
     def __repr__(self) -> str:
         return as_text(self._record)

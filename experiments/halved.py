@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import cafenet
-from cafenet.engine.timing import describe_target, prepare, resolve_target, time_in_turn
+from cafenet.engine.latency import describe_target, prepare, resolve_target, time_in_turn
 from cafenet.recipes.schema import Target
 from cafenet.seeding import seeded
 from experiments.benchmark import images, text

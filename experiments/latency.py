@@ -10,7 +10,7 @@ import torch
 
 import cafenet
 from cafenet.cli.process import tune_process
-from cafenet.engine.profiling import Stopwatch, measure_profile
+from cafenet.engine.latency import Stopwatch, measure_profile
 from cafenet.methods.request import Request
 from cafenet.methods.widths.opening import open_pipeline
 from cafenet.progress import Progress

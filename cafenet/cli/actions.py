@@ -9,10 +9,10 @@ import torch
 from cafenet import api
 from cafenet.cli import tables
 from cafenet.engine.distributed import is_leader
-from cafenet.engine.profiling import measure_profile
+from cafenet.engine.latency import measure_profile
 from cafenet.errors import InputError, as_input_error
 from cafenet.exporting.evaluation import measure
-from cafenet.exporting.exporting import check_destination
+from cafenet.exporting.export import check_destination
 from cafenet.exporting.formats import FORMATS, check_format_name
 from cafenet.files import write_bytes, write_json
 from cafenet.methods.budgets import require_groups

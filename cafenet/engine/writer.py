@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from pathlib import Path, PurePath
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -15,10 +15,22 @@ from torch import nn
 from cafenet.engine.distributed import Ranks
 from cafenet.errors import InputError, as_input_error, import_extra
 from cafenet.files import write_bytes, write_json
-from cafenet.runs.folder import CANDIDATES, LOCK, MANIFEST, METRICS, PROFILE, TIMINGS, RunFolder
+from cafenet.runs.card import ModelCard
+from cafenet.runs.examples import save_examples
+from cafenet.runs.folder import (
+    CANDIDATES,
+    EXAMPLES,
+    LOCK,
+    MANIFEST,
+    METRICS,
+    PROFILE,
+    TIMINGS,
+    RunFolder,
+)
 from cafenet.runs.manifest import refuse_other_run
 from cafenet.runs.tensor_files import load_tensors, save_tensors
 from cafenet.zoo.network_files import load_network, save_network
+from supernet.tensors import Inputs
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -94,8 +106,16 @@ class RunWriter:
         write_bytes(self.path / name, content)
 
     @_on_leader
-    def save_network(self, name: str, network: nn.Module, card: dict[str, Any]) -> None:
-        save_network(self._folder.network_path(name), network, card)
+    def save_network(
+        self, name: str, network: nn.Module, card: ModelCard, calls: Sequence[Inputs]
+    ) -> None:
+        save_network(self._folder.network_path(name), network, card, calls)
+
+    @_on_leader
+    def save_examples(self, calls: Sequence[Inputs]) -> None:
+        """A run keeps its first ones."""
+        if not (self.path / EXAMPLES).exists():
+            save_examples(self.path / EXAMPLES, calls)
 
     @_on_leader
     def has_network(self, name: str) -> bool:

@@ -12,10 +12,10 @@ from torch import nn
 
 from cafenet.engine.hardware import Hardware
 from cafenet.errors import InputError, as_input_error
+from cafenet.exporting.export import Exportable
 from cafenet.exporting.formats import HALVES, Runner, open_export
 from cafenet.exporting.image_accuracy import accuracy_on_images
-from cafenet.exporting.resizing import resizing_for
-from cafenet.exporting.stored import Card, finished_in
+from cafenet.runs.card import ModelCard
 from cafenet.runs.folder import RunFolder
 from cafenet.tasks.calls import Caller, forward_replaced, labels_of
 from cafenet.tasks.data_file import UserData, is_data_file, read_data_file
@@ -23,6 +23,7 @@ from cafenet.tasks.head import Head, arrays_in
 from cafenet.tasks.loader import Loader
 from cafenet.tasks.metrics import Evaluator
 from cafenet.tasks.objective import guarded
+from cafenet.zoo.network_files import resizing_for
 from cafenet.zoo.sources import ModelSource
 from supernet.tensors import Inputs, tensors_in
 
@@ -43,7 +44,7 @@ def measure(target: Path, given: UserData, model: ModelSource | None, network: s
         (runner, card), device = open_export(target, model), torch.device("cpu")
     else:
         folder, device = RunFolder(target), Hardware.choose().device
-        finished = finished_in(folder, network, model)
+        finished = Exportable.read(folder, network, model)
         runner, card = finished.network.to(device), finished.card
         if data is None:
             data = folder.images().get("data")
@@ -61,14 +62,14 @@ def measure(target: Path, given: UserData, model: ModelSource | None, network: s
             f"Images that CafeNet reads give an accuracy, so `{min(unused)}` would go unused. "
             "Give your own batches."
         )
-    value, count = accuracy_on_images(_AtItsSize(runner, card), card, data, device)
+    value, count = accuracy_on_images(_AtItsSize(runner, card), card.as_json(), data, device)
     return Score(value, "accuracy", True, f"{count} images")
 
 
 class _AtItsSize(nn.Module):
     """A module around any runner. It takes images of the original's size too."""
 
-    def __init__(self, runner: Runner, card: Card) -> None:
+    def __init__(self, runner: Runner, card: ModelCard) -> None:
         super().__init__()
         self.runner, self._card = runner, card
 
@@ -78,13 +79,15 @@ class _AtItsSize(nn.Module):
         return self.runner(*args, **kwargs)
 
 
-def score_on_batches(runner: Runner, card: Card, given: UserData, device: torch.device) -> Score:
+def score_on_batches(
+    runner: Runner, card: ModelCard, given: UserData, device: torch.device
+) -> Score:
     given.check()
     is_module = isinstance(runner, nn.Module)
     # The user's own functions may call other methods of their own class.
-    is_as_it_was = is_module and "resized_from" not in card["input"]
+    is_as_it_was = is_module and not card.input.resized_from
     model: Any = runner if is_as_it_was else _AtItsSize(runner, card)
-    facts, batches = card.get("task", {}), Loader(given.val, "data", device)
+    facts, batches = card.outputs or {}, Loader(given.val, "data", device)
     if batches.is_one_shot:
         batches.hold()
     with batches.borrowed():
@@ -95,11 +98,11 @@ def score_on_batches(runner: Runner, card: Card, given: UserData, device: torch.
             evaluator = Evaluator(batches, caller, given.metric, given.evaluate, model)
         needs_its_loss = evaluator.is_default and evaluator.name != "accuracy"
         has_loss = is_module or given.loss or given.batch_loss
-        if needs_its_loss and card.get("signature", {}).get("kwargs") and not has_loss:
+        if needs_its_loss and (card.signature or {}).get("kwargs") and not has_loss:
             raise InputError(
                 "The file takes no labels, so it returns no loss. Give metric=, loss= or evaluate=."
             )
-        _warn_of_omitted(facts, given, needs_its_loss)
+        _warn_of_omitted(card.own_functions, given, needs_its_loss)
         is_accuracy = evaluator.is_default and not needs_its_loss
         return Score(evaluator(model), evaluator.name, is_accuracy, f"{len(batches)} batches")
 
@@ -116,12 +119,12 @@ def _in_own_precision(
     )
 
 
-def _warn_of_omitted(facts: dict[str, Any], given: UserData, is_a_loss: bool) -> None:
+def _warn_of_omitted(own: list[str], given: UserData, is_a_loss: bool) -> None:
     omitted = {
-        "metric": facts.get("has_own_metric") and given.metric is None,
-        "loss": facts.get("has_own_loss") and is_a_loss and not (given.loss or given.batch_loss),
+        "metric": bool({"metric", "evaluate"} & set(own)) and given.metric is None,
+        "loss": "loss" in own and is_a_loss and not (given.loss or given.batch_loss),
         # It may prepare the inputs, on which any metric depends.
-        "batch_loss": facts.get("has_batch_loss") and not (given.loss or given.batch_loss),
+        "batch_loss": "batch_loss" in own and not (given.loss or given.batch_loss),
     }
     if given.evaluate is None and (names := [name for name in omitted if omitted[name]]):
         warnings.warn(

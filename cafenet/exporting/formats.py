@@ -16,8 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from cafenet.errors import InputError, as_input_error, did_you_mean, import_extra
 from cafenet.exporting.free_sizes import FreeSizes
 from cafenet.exporting.signature import Plain, as_traced, filled, leaves, picked, plain
-from cafenet.exporting.stored import Card
-from cafenet.runs.folder import check_format
+from cafenet.runs.card import ModelCard, read_card
 from cafenet.zoo.network_files import load_network, save_network
 from cafenet.zoo.sources import ModelSource
 from supernet.tensors import Inputs, tensors_in
@@ -38,23 +37,22 @@ def check_format_name(name: str) -> None:
         raise InputError(f"Unknown format {name!r}. {hint} There are {', '.join(FORMATS)}.")
 
 
-def write_export(path: Path, network: nn.Module, card: Card, sizes: FreeSizes) -> None:
+def write_export(path: Path, network: nn.Module, card: ModelCard, sizes: FreeSizes) -> None:
     if path.suffix == ".safetensors":
-        save_network(path, network, card)
+        save_network(path, network, card, [sizes.traced])
     else:
         with _quietly():
             (_write_onnx if path.suffix == ".onnx" else _write_pt2)(path, network, card, sizes)
 
 
-def open_export(path: Path, model: ModelSource | None) -> tuple[Runner, Card]:
+def open_export(path: Path, model: ModelSource | None) -> tuple[Runner, ModelCard]:
     check_format_name(path.suffix.removeprefix("."))
     if path.suffix == ".safetensors":
         return load_network(path, model)
     with as_input_error(f"{path} is damaged, or no export of CafeNet's", Exception), _quietly():
         run, text = (_read_onnx if path.suffix == ".onnx" else _read_pt2)(path)
-        card = json.loads(text)
-    check_format(card, path)
-    names = card.get("signature", _ONE_TENSOR)
+        card = read_card(json.loads(text), path)
+    names = card.signature or _ONE_TENSOR
 
     def runner(*args: Any, **kwargs: Any) -> Any:
         call = as_traced(names, Inputs(args, kwargs))
@@ -73,7 +71,7 @@ def open_export(path: Path, model: ModelSource | None) -> tuple[Runner, Card]:
             raise InputError(f"{path} takes one image at a time. Give batches of one.")
         return [each[0] for each in found] if len(found) > 1 else found[0]
 
-    return one_by_one if card.get("takes_one_example") else runner, card
+    return one_by_one if card.takes_one_example else runner, card
 
 
 def _example(call: Inputs, row: int) -> Inputs:
@@ -86,7 +84,7 @@ def _example(call: Inputs, row: int) -> Inputs:
     )
 
 
-def _write_pt2(path: Path, network: nn.Module, card: Card, sizes: FreeSizes) -> None:
+def _write_pt2(path: Path, network: nn.Module, card: ModelCard, sizes: FreeSizes) -> None:
     call, free = sizes.traced, torch.export.ShapesCollection()
     for place, tensor in enumerate(call.tensors()):
         free[tensor] = {dim: torch.export.Dim.DYNAMIC for own, dim in sizes.names if own == place}
@@ -95,7 +93,7 @@ def _write_pt2(path: Path, network: nn.Module, card: Card, sizes: FreeSizes) -> 
     program = torch.export.export(module, plain(call.args), keywords, dynamic_shapes=free)
     # They are the user's data, which must not ship with the model.
     program.example_inputs = None
-    torch.export.save(program, path, extra_files={_CARD_KEY: json.dumps(card)})
+    torch.export.save(program, path, extra_files={_CARD_KEY: json.dumps(card.as_json())})
 
 
 def _read_pt2(path: Path) -> tuple[Runner, str]:
@@ -104,8 +102,8 @@ def _read_pt2(path: Path) -> tuple[Runner, str]:
     return lambda args, kwargs: module(*args, **kwargs), extra[_CARD_KEY]
 
 
-def _write_onnx(path: Path, network: nn.Module, card: Card, sizes: FreeSizes) -> None:
-    names = card["signature"]
+def _write_onnx(path: Path, network: nn.Module, card: ModelCard, sizes: FreeSizes) -> None:
+    names = card.signature
     free = tuple(
         {dim: size for dim, size in enumerate(shape) if isinstance(size, str)}
         for shape in sizes.shapes()
@@ -121,7 +119,7 @@ def _write_onnx(path: Path, network: nn.Module, card: Card, sizes: FreeSizes) ->
         torch.onnx.export(module, inputs, path, dynamo=False, dynamic_axes=axes, **labelled)
         onnx = import_extra("onnx", "onnx")
         model = onnx.load(path)
-        model.metadata_props.add(key=_CARD_KEY, value=json.dumps(card))
+        model.metadata_props.add(key=_CARD_KEY, value=json.dumps(card.as_json()))
         onnx.save(model, path)
         return
     # Fused attention has other strides than its decomposition, on which a later view fails.
@@ -129,7 +127,7 @@ def _write_onnx(path: Path, network: nn.Module, card: Card, sizes: FreeSizes) ->
         program: Any = torch.onnx.export(
             module, inputs, dynamo=True, dynamic_shapes=(free,), verbose=False, **labelled
         )
-    program.model.metadata_props[_CARD_KEY] = json.dumps(card)
+    program.model.metadata_props[_CARD_KEY] = json.dumps(card.as_json())
     program.save(path, external_data=False)
 
 

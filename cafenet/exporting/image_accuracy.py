@@ -1,10 +1,11 @@
 """The accuracy of a stored network on images that CafeNet reads and preprocesses."""
 
+from typing import Any
+
 import torch
 
 from cafenet.errors import InputError
 from cafenet.exporting.formats import Runner
-from cafenet.exporting.stored import Card
 from cafenet.progress import Progress
 from cafenet.recipes.reading import validate
 from cafenet.tasks.images.batches import Batcher
@@ -17,7 +18,7 @@ _BATCH_SIZE = 128
 
 
 def accuracy_on_images(
-    runner: Runner, card: Card, source: DataSource, device: torch.device
+    runner: Runner, card: dict[str, Any], source: DataSource, device: torch.device
 ) -> tuple[float, int]:
     """The accuracy in percent, and the number of images.
 

@@ -11,8 +11,8 @@ from torch import nn
 from cafenet.engine.writer import RunWriter
 from cafenet.errors import as_input_error
 from cafenet.exporting.evaluation import score_on_batches
-from cafenet.exporting.stored import Card
 from cafenet.methods.shrinking.named import Named
+from cafenet.runs.card import ModelCard
 from cafenet.runs.folder import REPORT, RESULT, RunFolder
 from cafenet.runs.tensor_files import load_tensors, save_tensors
 from cafenet.tasks.loader import Loader
@@ -31,7 +31,10 @@ def check_test_set(named: Named, task: Task) -> None:
 
 
 def complete(
-    named: Named, networks: Mapping[str, nn.Module], cards: Mapping[str, Card], writer: RunWriter
+    named: Named,
+    networks: Mapping[str, nn.Module],
+    cards: Mapping[str, ModelCard],
+    writer: RunWriter,
 ) -> dict[str, Any]:
     """Returns the result. Repeating it mends what a kill left half done."""
     before, data, folder = writer.read(RunFolder.result) or {}, named.data, RunFolder(writer.path)
@@ -41,7 +44,7 @@ def complete(
     stored = before | named.card | {"images": images, "has_test_set": data.test is not None}
     for role, network in networks.items():
         if role != "base":
-            known = {name: cards[role][name] for name in named.card}
+            known = cards[role].as_json()
             writer.ranks.from_leader(partial(_add_to_card, folder.network_path(role), known))
         if key in before[role]:
             continue
@@ -55,7 +58,7 @@ def complete(
     return stored
 
 
-def _add_to_card(path: Path, known: Card) -> None:
+def _add_to_card(path: Path, known: dict[str, Any]) -> None:
     tensors, card = load_tensors(path)
     if card | known != card:
         save_tensors(path, tensors, card | known)

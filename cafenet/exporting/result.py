@@ -2,23 +2,21 @@
 
 import os
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from torch import nn
 
 from cafenet.errors import InputError
-from cafenet.exporting.examples import few_calls, given_example, save_examples
-from cafenet.exporting.exporting import Export, export_network
+from cafenet.exporting.export import Export, Exportable, export_network
 from cafenet.exporting.named_result import complete
-from cafenet.exporting.stored import Card, Finished, task_facts
 from cafenet.files import user_path
-from cafenet.methods.results import card_for
 from cafenet.methods.shrinking.named import Named
 from cafenet.methods.shrinking.result import ShrinkResult
 from cafenet.methods.shrinking.shrinker import Shrinker
 from cafenet.methods.shrinking.storing import card_of
-from cafenet.runs.folder import EXAMPLES
+from cafenet.runs.card import ModelCard
+from cafenet.runs.examples import example_calls
+from cafenet.zoo.network_files import narrowed_card
 from supernet.tensors import Inputs
 
 
@@ -27,7 +25,7 @@ class ExportableResult(ShrinkResult):
         self,
         stored: dict[str, Any],
         networks: Mapping[str, nn.Module],
-        cards: Mapping[str, Card],
+        cards: Mapping[str, ModelCard],
         calls: list[Inputs],
     ) -> None:
         super().__init__(stored, networks)
@@ -49,23 +47,35 @@ class ExportableResult(ShrinkResult):
                 f'The result has no network {network!r}. It has "searched", and "uniform" '
                 "after baseline=True."
             )
-        calls = self._calls if example is None else given_example(example)
-        finished = Finished(
-            self.networks[network], self._cards[network], calls, self.original.model
-        )
-        return export_network(finished, user_path(path))
+        card, original = self._cards[network], self.original.model
+        exportable = Exportable(self.networks[network], card, self._calls, original)
+        return export_network(exportable, user_path(path), example)
 
 
 def exportable(result: ShrinkResult, shrinker: Shrinker, named: Named | None) -> ExportableResult:
     """A run folder gets the same examples and cards, so that it can be exported later."""
     task, writer, example = shrinker.descent.task, shrinker.writer, shrinker.example
-    others = (task.caller.inputs(task.model, batch) for batch in task.sample)
-    calls, facts = few_calls(example, others), task_facts(task)
-    if writer and not writer.has(EXAMPLES):
-        writer.ranks.from_leader(partial(save_examples, writer.path / EXAMPLES, calls, facts))
-    card = card_of(shrinker.original, example) | facts | (named.card if named else {})
+    calls = example_calls(example, (task.caller.inputs(task.model, each) for each in task.sample))
+    if writer:
+        writer.save_examples(calls)
+    caller = task.caller
+    outputs = {
+        "head": caller.head.index,
+        "class_dims": list(caller.head.class_dims),
+        "needs_train_mode": caller.needs_train_mode,
+    }
+    own = {
+        "metric": not task.evaluator.is_default,
+        "loss": caller.loss,
+        "batch_loss": caller.batch_loss,
+    }
+    card = ModelCard(
+        **card_of(shrinker.original, example) | (named.card if named else {}),
+        outputs=outputs,
+        own_functions=[name for name in own if own[name]],
+    )
     cards = {
-        role: card_for(card, shrinker.descent.net, result.stored[role]["widths"], example)
+        role: narrowed_card(card, shrinker.descent.net, result.stored[role]["widths"], example)
         for role in result.networks
     }
     stored = complete(named, result.networks, cards, writer) if named and writer else result.stored

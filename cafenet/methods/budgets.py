@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from cafenet.engine.profiling import Profile
+from cafenet.engine.latency import Profile
 from cafenet.errors import InputError, as_input_error
 from flops.budget import parse_budget
 from flops.constraints import Constraints

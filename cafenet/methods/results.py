@@ -6,32 +6,15 @@ from typing import Any
 
 from torch import nn
 
-from cafenet.engine.profiling import Profile, input_shape
-from cafenet.engine.timing import describe_target, prepare, resolve_target, time_in_turn
+from cafenet.engine.latency import Profile, describe_target, prepare, resolve_target, time_in_turn
 from cafenet.engine.writer import RunWriter
 from cafenet.recipes.schema import Target
+from cafenet.runs.card import input_shape
 from cafenet.runs.folder import CANDIDATES, METRICS, REPORT, RESULT, RunFolder, search_home
-from supernet.dimensions import Widths
 from supernet.network import Supernet
 from supernet.tensors import Inputs, named_tensors
 
 _TIMING_SECONDS = 0.5
-
-
-def card_for(
-    card: dict[str, Any], net: Supernet, widths: Widths, example: Inputs
-) -> dict[str, Any]:
-    """A run's `card`, for one of its networks, which may want smaller images."""
-    shape, wanted = input_shape(example), input_shape(net.resolution.inputs(example, widths))
-    card = card | {"widths": dict(widths)}
-    if wanted == shape:
-        return card
-    resizing = net.resolution.resizings[wanted[1]]
-    resized = {"shape": wanted, "resized_from": shape, "resized_by": "bilinear, with antialiasing"}
-    return card | {
-        "input": card["input"] | resized | {"sides_multiple_of": resizing.multiple},
-        "output_scales": [sides and list(map(str, sides)) for sides in resizing.maps],
-    }
 
 
 def with_shapes(summaries: Mapping[str, Any], net: Supernet, example: Inputs) -> dict[str, Any]:

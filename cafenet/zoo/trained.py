@@ -35,10 +35,11 @@ def network_of_run(model: str, weights: str | None) -> RunNetwork | None:
                 f"The model of {model} is your own ({name}), and CafeNet runs no code that only "
                 f"a run names. Give --model FILE.py:NAME --weights {model}."
             )
-        return RunNetwork(*load_network(path, None), folder)
+        network, card = load_network(path, None)
+        return RunNetwork(network, card.as_json(), folder)
     if weights and (folder := RunFolder(weights)).exists():
         network, card = load_network(folder.finished_network("searched"), model)
-        return RunNetwork(network, card | {"model": describe(model)}, folder)
+        return RunNetwork(network, card.as_json() | {"model": describe(model)}, folder)
     return None
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from cafenet.engine.hardware import to_contiguous
-from cafenet.engine.timing import prepare, resolve_target, time_in_turn
+from cafenet.engine.latency import prepare, resolve_target, time_in_turn
 from cafenet.errors import InputError
 from cafenet.files import write_json
 from cafenet.recipes.schema import Target

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import cafenet
 from cafenet.engine.hardware import Hardware, to_contiguous
-from cafenet.engine.timing import prepare, time_in_turn
+from cafenet.engine.latency import prepare, time_in_turn
 from cafenet.engine.trainer import Trainer
 from cafenet.methods.shrinking.result import ShrinkResult
 from cafenet.progress import Progress

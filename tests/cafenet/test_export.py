@@ -4,7 +4,6 @@ import sys
 import numpy as np
 import pytest
 import torch
-from cafenet.export import exporting
 
 import cafenet
 from tests.support import read_json, stripe_images
@@ -39,7 +38,7 @@ def test_an_export_that_differs_is_not_written(cli, finished, monkeypatch, tmp_p
     def zeros(path, model):
         return (lambda images: torch.zeros(len(images), 3)), {}
 
-    monkeypatch.setattr(exporting, "open_export", zeros)
+    monkeypatch.setattr("cafenet.exporting.export.open_export", zeros)
     assert cli("export", finished, "--out", "net.safetensors").refuses("differ from PyTorch")
     assert not list(tmp_path.iterdir())
 

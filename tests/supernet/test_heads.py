@@ -9,9 +9,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import cafenet
-from cafenet.engine.profiling import read_profile
+from cafenet.engine.latency import read_profile
 from cafenet.methods.budgets import resolve_budget, supernet_as_begun
-from cafenet.runs import FORMAT
+from cafenet.runs.card import ModelCard
 from cafenet.zoo.network_files import load_network, save_network
 from supernet.tensors import Inputs
 from tests.support import ROOT, Encoder, assert_right_cuts, read_json
@@ -190,7 +190,7 @@ def test_a_released_profile_serves_with_the_heads_left_whole(example, tmp_path):
 def test_a_network_with_fewer_heads_is_saved_and_loaded(example, tmp_path):
     net = cafenet.Supernet(Encoder().eval(), example)
     small = net.extract(net.uniform(0.5))
-    card = {"format": FORMAT, "model": "<Encoder>", "classes": "abc", "input": {"shape": [3, 8, 8]}}
+    card = ModelCard(model="<Encoder>", input={"shape": [3, 8, 8]})
     save_network(tmp_path / "small.safetensors", small, card)
     loaded, _ = load_network(tmp_path / "small.safetensors", Encoder)
     assert loaded.num_heads == 2

@@ -5,8 +5,8 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from cafenet.engine.latency import least_timing_seconds
 from cafenet.engine.schedule import Countdown
-from cafenet.engine.timing import least_timing_seconds
 from cafenet.errors import InputError
 from cafenet.methods.presets import (
     has_batch_norm,

@@ -10,19 +10,21 @@ from typing import Any
 from torch import nn
 
 from cafenet.engine.hardware import to_contiguous
-from cafenet.engine.profiling import Profile, Stopwatch
+from cafenet.engine.latency import Profile, Stopwatch
 from cafenet.engine.writer import RunWriter
 from cafenet.methods.budgets import summary_of
 from cafenet.methods.presets import stages_to_budget
-from cafenet.methods.results import card_for, timed_comparison, with_shapes, write_result
+from cafenet.methods.results import timed_comparison, with_shapes, write_result
 from cafenet.methods.shrinking.clock import Timetable
 from cafenet.methods.shrinking.cutting import Chooser, by_importance, uniformly
 from cafenet.methods.shrinking.descent import Descent
 from cafenet.methods.shrinking.result import ShrinkResult
 from cafenet.methods.shrinking.storing import card_of, finished_result, record_stage
 from cafenet.methods.shrinking.within_drop import WithinDrop
+from cafenet.runs.card import ModelCard
 from cafenet.runs.folder import WIDTHS
 from cafenet.tasks.objective import upcast
+from cafenet.zoo.network_files import narrowed_card
 from flops.constraints import Constraints
 from search.stages import Stage, geometric_stages
 from supernet.dimensions import Widths
@@ -168,8 +170,9 @@ class Shrinker:
         if not math.isfinite(metric):
             warnings.warn(f"The metric of the {role} network is {metric}.", stacklevel=4)
         if self.writer:
-            card = card_for(card_of(self.original, self.example), net, widths, self.example)
-            self.writer.save_network(role, network, card)
+            card = ModelCard(**card_of(self.original, self.example))
+            card = narrowed_card(card, net, widths, self.example)
+            self.writer.save_network(role, network, card, [self.example])
         summary = summary_of(self.descent.net, widths) | {"val_metric": metric}
         return network.to(device_of(self.original)), summary
 

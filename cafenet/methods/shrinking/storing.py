@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 
-from cafenet.engine.profiling import input_shape
 from cafenet.engine.writer import RunWriter
 from cafenet.methods.shrinking.result import ShrinkResult
 from cafenet.runs import FORMAT
+from cafenet.runs.card import input_shape
 from cafenet.runs.folder import STAGES, RunFolder
 from cafenet.zoo.sources import describe
 from search.stages import Stage
@@ -17,12 +16,10 @@ from supernet.tensors import Inputs, device_of
 
 def card_of(original: nn.Module, example: Inputs) -> dict[str, Any]:
     """Preprocessing and classes are the user's own, so none are stated."""
-    kinds = [getattr(argument, "dtype", None) for argument in example.args]
     return {
         "format": FORMAT,
         "model": describe(original),
         "input": {"shape": input_shape(example), "mean": None, "std": None},
-        "takes_one_float_tensor": kinds == [torch.float32] and not example.kwargs,
         "classes": [],
     }
 

@@ -7,14 +7,16 @@ from typing import Any
 
 from torch import nn
 
-from cafenet.engine.profiling import Profile
+from cafenet.engine.latency import Profile
 from cafenet.methods.budgets import summary_of
-from cafenet.methods.results import card_for, timed_comparison, with_shapes, write_result
+from cafenet.methods.results import timed_comparison, with_shapes, write_result
 from cafenet.methods.widths.retraining import Retrainer
 from cafenet.methods.widths.subnets import Subnet
 from cafenet.recipes.schema import Target
+from cafenet.runs.card import ModelCard
 from cafenet.runs.folder import RunFolder
 from cafenet.seeding import seeded
+from cafenet.zoo.network_files import narrowed_card
 from flops.budget import format_costs, format_count
 from flops.constraints import Constraints
 from supernet.dimensions import Widths
@@ -87,8 +89,8 @@ class Comparison:
             start = partial(self.inherited, widths, is_winner) if self.inherited else None
             trained = retrainer.retrain(widths, start)
             networks[role], summaries[role] = trained.network, trained.summary
-            card = card_for(self.card, net, widths, self.example)
-            retrainer.writer.save_network(file, trained.network, card)
+            card = narrowed_card(ModelCard(**self.card), net, widths, self.example)
+            retrainer.writer.save_network(file, trained.network, card, [self.example])
         examples = {role: net.resolution.inputs(self.example, roles[role]) for role in networks}
         timing = partial(timed_comparison, networks, examples, self.target, profile)
         timed = retrainer.runtime.ranks.from_leader(

@@ -5,7 +5,7 @@ import io
 import re
 from typing import Any
 
-from cafenet.engine.profiling import Profile
+from cafenet.engine.latency import Profile
 from cafenet.engine.writer import RunWriter
 from cafenet.errors import InputError
 from cafenet.hashing import digest

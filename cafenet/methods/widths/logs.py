@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import PurePath
 
 from cafenet.engine.distributed import Ranks
-from cafenet.engine.profiling import Stopwatch
+from cafenet.engine.latency import Stopwatch
 from cafenet.engine.writer import RunWriter
 from cafenet.methods.replay import Record, ReplayLog
 from cafenet.methods.widths.scoring import Score, Scorer

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from cafenet.engine.profiling import Profile, Stopwatch, find_profile, read_profile
+from cafenet.engine.latency import Profile, Stopwatch, find_profile, read_profile
 from cafenet.errors import InputError
 from cafenet.hashing import digest
 from cafenet.methods.budgets import cost_models, resolve_budget

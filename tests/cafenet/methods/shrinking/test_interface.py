@@ -135,8 +135,8 @@ def test_a_latency_is_met_when_timed_also_where_the_profile_is_too_hopeful(monke
         base, own = (sum(each.numel() for each in network.parameters()) for network in networks)
         return base, own * (1.3 if seconds >= 1 else 1)
 
-    monkeypatch.setattr("cafenet.engine.profiling.prepare", lambda network, *_: network)
-    monkeypatch.setattr("cafenet.engine.profiling.time_in_turn", time_in_turn)
+    monkeypatch.setattr("cafenet.engine.latency.prepare", lambda network, *_: network)
+    monkeypatch.setattr("cafenet.engine.latency.time_in_turn", time_in_turn)
     with pytest.warns(UserWarning, match="limit on latency"):  # The real clock disagrees.
         result = shrink(
             mlp(8, 256, 3), blobs(), budget="latency=20%", settings={"latency.samples": 20}

@@ -6,7 +6,7 @@ import json
 import pytest
 
 import cafenet
-import cafenet.engine.profiling
+import cafenet.engine.latency
 from cafenet.runs.folder import CANDIDATES, METRICS, RunFolder
 from tests.cafenet.methods.widths.test_importance import BY_IMPORTANCE
 from tests.support import TINY, file_contents, read_json
@@ -27,8 +27,8 @@ def clock(monkeypatch):
             return base, other * self.penalty
 
     made_up = Clock()
-    monkeypatch.setattr(cafenet.engine.profiling, "prepare", lambda network, *_: network)
-    monkeypatch.setattr(cafenet.engine.profiling, "time_in_turn", made_up.time_in_turn)
+    monkeypatch.setattr(cafenet.engine.latency, "prepare", lambda network, *_: network)
+    monkeypatch.setattr(cafenet.engine.latency, "time_in_turn", made_up.time_in_turn)
     return made_up
 
 

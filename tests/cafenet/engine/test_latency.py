@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cafenet.engine.timing import least_timing_seconds, time_in_turn
+from cafenet.engine.latency import least_timing_seconds, time_in_turn
 from cafenet.recipes.schema import Target
 
 

@@ -3,25 +3,51 @@
 import math
 import tempfile
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from cafenet.errors import InputError, as_input_error, import_extra
-from cafenet.exporting.examples import without_labels
+from cafenet.exporting.examples import given_example, without_labels
 from cafenet.exporting.formats import HALVES, Runner, check_format_name, open_export, write_export
 from cafenet.exporting.free_sizes import FreeSizes, free_batch, free_sizes
-from cafenet.exporting.resizing import resized
 from cafenet.exporting.signature import leaves, plain_outputs, signature
-from cafenet.exporting.stored import Card, Finished
 from cafenet.files import replacing
+from cafenet.runs.card import ModelCard, read_card
+from cafenet.runs.examples import load_examples
+from cafenet.runs.folder import EXAMPLES, RunFolder
 from cafenet.seeding import seeded
+from cafenet.zoo.network_files import load_network, resized
+from cafenet.zoo.sources import ModelSource
 from supernet.tensors import Inputs, copied, tensors_in
 
 _TOLERANCE = 1e-3
 _HALF_TOLERANCE = 2e-2
+
+
+@dataclass(frozen=True)
+class Exportable:
+    """A finished network, with all that its export and its evaluation need."""
+
+    network: nn.Module
+    card: ModelCard
+    calls: list[Inputs]
+    """As the original was called. Empty where none could be stored."""
+    original: ModelSource | None
+    """What `load` needs besides a file."""
+
+    @classmethod
+    def read(cls, folder: RunFolder, name: str, model: ModelSource | None) -> "Exportable":
+        network, card = load_network(path := folder.finished_network(name), model)
+        if (folder.path / EXAMPLES).exists():
+            calls, rest = load_examples(folder.path / EXAMPLES)
+            return cls(network, read_card(card.as_json() | rest, path), calls, model)
+        # Of images that CafeNet read, the card tells enough.
+        images = torch.randn(4, *card.input.shape, generator=torch.Generator().manual_seed(0))
+        return cls(network, card, [Inputs.of(images)] if card.data else [], model)
 
 
 @dataclass(frozen=True)
@@ -57,32 +83,35 @@ def check_destination(path: Path) -> None:
         tempfile.TemporaryFile(dir=nearest).close()
 
 
-def export_network(finished: Finished, path: Path) -> Export:
+def export_network(exportable: Exportable, path: Path, example: Any = None) -> Export:
+    """`example` is the user's inputs to trace, in place of the stored calls."""
     check_destination(path)
-    if not finished.calls:
+    if example is not None:
+        exportable = replace(exportable, calls=given_example(example))
+    if not exportable.calls:
         raise InputError(
             "The folder holds no example of this model's inputs. Give one in Python: "
             "cafenet.export(folder, path, model=model, example=inputs)."
         )
     with torch.inference_mode(False), seeded(0), as_input_error(f"Cannot write {path}", OSError):
-        network, calls = _deployed(finished, path)
+        network, calls = _deployed(exportable, path)
         free, batch = free_sizes(network, calls), free_batch(calls[0])
         try:
-            return _checked_export(network, finished, free, path)
+            return _checked_export(network, exportable, free, path)
         except InputError as error:
             if free.names.keys() <= batch.names.keys():
                 raise
             cause = error
-        export = _checked_export(network, finished, batch, path)
+        export = _checked_export(network, exportable, batch, path)
     warnings.warn(
         f"{path} takes only the shapes {export.inputs}. With more sizes free: {cause}", stacklevel=4
     )
     return export
 
 
-def _deployed(finished: Finished, path: Path) -> tuple[nn.Module, list[Inputs]]:
-    network = copied(finished.network).cpu().eval()
-    calls = [resized(call, finished.card) for call in finished.calls]
+def _deployed(exportable: Exportable, path: Path) -> tuple[nn.Module, list[Inputs]]:
+    network = copied(exportable.network).cpu().eval()
+    calls = [resized(call, exportable.card) for call in exportable.calls]
     if path.suffix == ".onnx" and (others := _precisions(network) - {torch.float32}):
         warnings.warn(
             f"The model is {others.pop()}, which ONNX Runtime cannot check on a CPU. "
@@ -98,7 +127,9 @@ def _precisions(network: nn.Module) -> set[torch.dtype]:
     return {each.dtype for each in network.parameters() if each.is_floating_point()}
 
 
-def _checked_export(network: nn.Module, finished: Finished, sizes: FreeSizes, path: Path) -> Export:
+def _checked_export(
+    network: nn.Module, exportable: Exportable, sizes: FreeSizes, path: Path
+) -> Export:
     with replacing(path) as partial:
         try:
             with torch.no_grad():
@@ -106,8 +137,9 @@ def _checked_export(network: nn.Module, finished: Finished, sizes: FreeSizes, pa
             names = signature(network, sizes.traced, outputs)
             named = leaves([names["args"], names["kwargs"]])
             inputs = dict(zip(named, sizes.shapes(), strict=True))
-            card = _true_card(finished.card) | {"signature": names, "inputs": inputs}
-            card |= {"takes_one_example": True} if sizes.traced.is_listed() else {}
+            own = {"signature": names, "inputs": inputs}
+            own |= {"takes_one_example": True} if sizes.traced.is_listed() else {}
+            card = exportable.card.model_copy(update=own)
             if not any(each.numel() for each in tensors_in(outputs)):
                 warnings.warn(
                     f"The model finds nothing in the example, so the check of {path} says little. "
@@ -115,7 +147,7 @@ def _checked_export(network: nn.Module, finished: Finished, sizes: FreeSizes, pa
                     stacklevel=5,
                 )
             write_export(partial, network, card, sizes)
-            runner, _ = open_export(partial, finished.original)
+            runner, _ = open_export(partial, exportable.original)
             error = max(_difference(network, runner, call) for call in sizes.checks)
         except (InputError, OSError):
             raise
@@ -124,13 +156,6 @@ def _checked_export(network: nn.Module, finished: Finished, sizes: FreeSizes, pa
         if error > (_HALF_TOLERANCE if _precisions(network) & HALVES else _TOLERANCE):
             raise InputError(f"{path} is not written: it would differ from PyTorch by {error:.2g}.")
     return Export(path, inputs, leaves(names["outputs"]), error)
-
-
-def _true_card(card: Card) -> Card:
-    """Floats passed as they were, so the file must not claim a normalisation."""
-    if card.get("data", {}).get("has_pixels"):
-        return card
-    return card | {"input": card["input"] | {"mean": None, "std": None}}
 
 
 def _cause(error: BaseException, path: Path) -> str:
