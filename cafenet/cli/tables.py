@@ -9,8 +9,9 @@ from rich.table import Table
 
 from cafenet.methods.widths.searching import SearchResult
 from cafenet.recipes.schema import Recipe
-from cafenet.report.verdict import comparison_table, verdict
+from cafenet.report.summary import as_text
 from cafenet.runs.folder import REPORT, RunFolder
+from cafenet.runs.result import read_result
 from flops.budget import format_costs, format_count
 from flops.constraints import Constraints
 from supernet.network import Supernet
@@ -19,12 +20,8 @@ _PIPE_WIDTH = 200
 
 
 def show_result(folder: RunFolder) -> None:
-    result = folder.result() or {}
-    for name, comparison in {"": result, **result["others"]}.items():
-        if name:
-            print(f"\n{name}:")
-        print_table(comparison_table(comparison))
-        print(verdict(comparison, folder.manifest()["test_images"]))
+    if result := read_result(folder):
+        print(as_text(result), end="\n\n")
     print(f"FLOPs are multiply-adds. The report is {folder.path / REPORT}")
 
 

@@ -1,1 +1,1 @@
-"""The self-contained HTML report, and the verdict that the command line shares with it."""
+"""A result as a table and a verdict, and run folders as a self-contained HTML page."""

@@ -1,28 +1,56 @@
 """Gather what run folders hold into one page that needs no other file."""
 
-import base64
-import io
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import jinja2
-from matplotlib.figure import Figure
-
 from cafenet.engine.writer import RunWriter
-from cafenet.recipes.reading import flatten
-from cafenet.report import figures
-from cafenet.report.cuts import channel_variables, curve_figure, cut_bars
-from cafenet.report.designs import cells_figure, design_parts
-from cafenet.report.verdict import comparison_table, verdict
-from cafenet.runs import shrink_summary
-from cafenet.runs.folder import CANDIDATES, METRICS, REPORT, RunFolder, search_home
-from cafenet.zoo.cells import Cells
+from cafenet.recipes.reading import Flat, flatten
+from cafenet.report import figures, summary
+from cafenet.report.designs import cells_summary, scaling_summary
+from cafenet.report.summary import Table
+from cafenet.runs.folder import CANDIDATES, CELLS, METRICS, REPORT, SCALING, RunFolder, search_home
+from cafenet.runs.result import Comparison, ResultFile, read_result
+from cafenet.zoo.cells import Cells, read_cells
 from cafenet.zoo.names import parse_name
 from flops.budget import format_costs, format_count
 
-_SCORES = {"loss": "minus validation loss", "accuracy": "validation score"}
+_DIMENSIONS = {
+    "resolution": "Height of the images, in pixels",
+    "depth": "Blocks",
+    "heads": "Attention heads",
+    "width": "Channels",
+}
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "budget": ("budget", format_costs),
+    "bin_size": ("bin size", "{:.3g}".format),
+    "flops": ("FLOPs", format_count),
+    "params": ("parameters", format_count),
+    "score": ("score", "{:.4g}".format),
+}
+
+
+@dataclass
+class Section:
+    """What the page shows of one run. A table without rows and an empty chart are left out."""
+
+    name: str
+    manifest: dict[str, Any]
+    recipe: Flat
+    result: ResultFile | None
+    status: str = "This run is not finished."
+    """In place of a result's verdict."""
+    tables: dict[str, Table] = field(default_factory=dict)
+    charts: dict[str, figures.Charts] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Bar:
+    name: str
+    shares: dict[str, float]
+    """By role, of the widest network's width."""
+    text: str
 
 
 def draw_report(writer: RunWriter) -> None:
@@ -30,132 +58,96 @@ def draw_report(writer: RunWriter) -> None:
 
 
 def report_page(folders: Sequence[RunFolder]) -> bytes:
+    import jinja2  # A call without a folder draws no report.
+
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters |= {"count": format_count, "costs": format_costs}
-    runs = [_run_section(folder) for folder in folders]
+    environment.filters["costs"] = format_costs
+    environment.globals |= {"summary": summary, "cut_bars": cut_bars, "zip": zip}
+    runs = [_section(folder) for folder in folders]
+    keys = dict.fromkeys(key for run in runs for key in run.recipe)
+    # A key that only one command has is no difference between two runs.
     differing = [
-        key for key in runs[0]["recipe"] if len({str(run["recipe"].get(key)) for run in runs}) > 1
+        key for key in keys if len({str(run.recipe[key]) for run in runs if key in run.recipe}) > 1
     ]
     page = environment.get_template("report.html").render(runs=runs, differing=differing)
     return page.encode(errors="replace")
 
 
-def _run_section(folder: RunFolder) -> dict[str, Any]:
-    manifest, result, stages = folder.manifest(), folder.result(), folder.stages()
-    section: dict[str, Any] = {
-        "name": folder.path.resolve().name,
-        "manifest": manifest,
-        "recipe": flatten(manifest["recipe"]),
-        "comparisons": [],
-        "compared": {},
-    }
-    if manifest["identity"]["command"] == "shrink":
-        return section | _shrink_parts(section["recipe"], manifest, result)
-    if manifest["identity"]["command"] != "run":
-        summary, tables, shown = design_parts(folder)
-        return section | {"summary": summary, "tables": tables, "figures": _as_data_urls(shown)}
-    candidates, metrics = folder.lines(CANDIDATES), folder.lines(METRICS)
-    score = _SCORES[manifest["recipe"]["search"]["metric"]]
-    drawn: dict[str, Figure] = {}
-    section["channels"] = channels = channel_variables(result) if result else []
-    section["bars"] = cut_bars(result, ("resolution", "depth")) if result else {}
-    if result and channels:
-        networks = {
-            role: result[role]
-            | {"widths": {name: result[role]["widths"][name] for name in channels}}
-            for role in ("base", "uniform", "searched")
-            if result[role]
-        }
-        drawn["Widths of each group"] = figures.widths_figure(networks)
-    if candidates:
-        drawn["Candidates by FLOPs and score"] = figures.candidates_figure(
-            candidates, stages, score
-        )
-        drawn["Progress of the search"] = figures.progress_figure(candidates, score)
-    searches = {name: each for name, each in folder.searches().items() if each["networks"]}
-    for name, search in searches.items():
-        label = _SCORES[search["identity"]["search"]["metric"]]
+def cut_bars(result: Comparison) -> dict[str, list[Bar]]:
+    """By dimension. The page draws them as HTML, so that they fit a phone and stay text."""
+    bars: dict[str, list[Bar]] = {title: [] for title in _DIMENSIONS.values()}
+    for name in summary.variables_left(result):
+        widths = {role: network.widths[name] for role, network in result.networks.items()}
+        shares = {role: width / max(1, *widths.values()) for role, width in widths.items()}
+        text = summary.format_width(result, result.searched, name)
+        if (dimension := result.dimensions[name]) in ("width", "resolution"):
+            text += f" of {widths['base']}"
+        bars[_DIMENSIONS[dimension]].append(Bar(name, shares, text))
+    return {title: each for title, each in bars.items() if each}
+
+
+def _section(folder: RunFolder) -> Section:
+    manifest = folder.manifest()
+    recipe = flatten(manifest["recipe"])
+    section = Section(folder.path.resolve().name, manifest, recipe, read_result(folder))
+    if manifest["identity"]["command"] in ("run", "shrink"):
+        _add_search(section, folder)
+    else:
+        _add_design(section, folder)
+    return section
+
+
+def _add_search(section: Section, folder: RunFolder) -> None:
+    """How the widths were found and trained, as far as the folder has records of that."""
+    charts, result, stages = section.charts, section.result, folder.stages()
+    scored, score = folder.lines(CANDIDATES), _score_name(section.recipe)
+    charts["Metric against cost"] = figures.curve(result) if result else {}
+    charts["Candidates by FLOPs and score"] = figures.candidates(scored, stages, score)
+    charts["Progress of the search"] = figures.progress(scored, score)
+    found: dict[str, figures.Record] = {}
+    for name, search in folder.searches().items():
+        networks, score = search["networks"], _score_name(flatten(search["identity"]))
+        found |= networks
         if search["identity"]["front"]:
-            drawn[f"Score against cost: {name}"] = figures.front_figure(search["networks"], label)
+            charts[f"Score against cost: {name}"] = figures.front(networks, score)
         else:
-            scored = folder.lines(search_home(name) / CANDIDATES)
-            won = list(search["networks"].values())
-            drawn[f"Candidates of {name}"] = figures.candidates_figure(scored, won, label)
-    if (zoo := parse_name(manifest["recipe"]["model"])) and zoo.stack:
-        drawn["The cells"] = cells_figure(Cells.from_code(zoo.stack.cells))
-    if metrics:
-        drawn["Training curves"] = figures.training_figure(metrics, result)
-    comparisons = {"": result, **result["others"]} if result else {}
-    if result:
-        table = comparison_table(result)
-        section["compared"] = _by_role(table, {"searched": table[-1][0], "uniform": "uniform"})
-    return section | {
-        "result": result,
-        "stages": stages,
-        "found": {
-            name: each for search in searches.values() for name, each in search["networks"].items()
-        },
-        "comparisons": [
-            {
-                "name": name,
-                "budget": each["budget"],
-                "verdict": verdict(each, manifest["test_images"]),
-                "table": _upright(comparison_table(each)),
-            }
-            for name, each in comparisons.items()
-        ],
-        "figures": _as_data_urls(drawn),
+            lines, winners = folder.lines(search_home(name) / CANDIDATES), list(networks.values())
+            charts[f"Candidates of {name}"] = figures.candidates(lines, winners, score)
+    if (zoo := parse_name(section.recipe.get("model") or "")) and zoo.stack:
+        charts["The cells"] = figures.cells(Cells.from_code(zoo.stack.cells))
+    charts["Training curves"] = figures.training(folder.lines(METRICS), result)
+    won = {str(number): each for number, each in enumerate(stages, start=1) if "score" in each}
+    section.tables["Each stage's winner"] = _winners_table("stage", won)
+    section.tables["Further searches on the first supernet"] = _winners_table("network", found)
+
+
+def _add_design(section: Section, folder: RunFolder) -> None:
+    trials = folder.lines(CANDIDATES)
+    if (folder.path / SCALING).exists():
+        section.status, section.tables = scaling_summary(folder.document(SCALING))
+    if (folder.path / CELLS).exists():
+        cells = read_cells(folder.path / CELLS)
+        section.status = cells_summary(cells, trials)
+        section.charts["The cells"] = figures.cells(cells)
+    section.charts["Trained candidates"] = figures.trials(trials)
+
+
+def _winners_table(title: str, winners: dict[str, figures.Record]) -> Table:
+    columns = {
+        key: column
+        for key, column in _COLUMNS.items()
+        if all(each.get(key) is not None for each in winners.values())
     }
+    rows = [
+        [name, *(formatted(each[key]) for key, (_, formatted) in columns.items())]
+        for name, each in winners.items()
+    ]
+    return [[title, *(header for header, _ in columns.values())], *rows]
 
 
-def _shrink_parts(
-    settings: dict[str, Any], manifest: dict[str, Any], result: dict[str, Any] | None
-) -> dict[str, Any]:
-    recipe = {"model": (result or manifest)["model"], "data": "your data"} | settings
-    if not result:
-        return {
-            "recipe": recipe,
-            "summary": "This run is not finished.",
-            "tables": {},
-            "figures": {},
-        }
-    table = shrink_summary.measured_table(result)
-    curve = result.get("curve") and curve_figure(result)
-    return {
-        "recipe": recipe | result.get("images", {}),
-        "summary": shrink_summary.verdict(result),
-        "compared": _by_role(table, {"searched": "small", "uniform": "uniform"}),
-        "shrunk": {
-            "table": _upright(table),
-            "curve": curve and _as_data_url(curve),
-            "curve_table": shrink_summary.curve_table(result),
-            "bars": cut_bars(result),
-            "cut_table": shrink_summary.cut_table(result),
-        },
-    }
-
-
-def _upright(table: list[list[str]]) -> list[list[str]]:
-    """A column for each network, so that all figures fit on a phone."""
-    return [list(column) for column in zip(*table, strict=True)]
-
-
-def _by_role(table: list[list[str]], labels: dict[str, str]) -> dict[str, list[tuple[str, str]]]:
-    """The figures of the rows with these labels, each under its title."""
-    rows = {row[0]: list(zip(table[0][1:], row[1:], strict=True)) for row in table[1:]}
-    return {role: rows.get(label, []) for role, label in labels.items()}
-
-
-def _as_data_urls(figures: dict[str, Figure]) -> dict[str, str]:
-    return {title: _as_data_url(figure) for title, figure in figures.items()}
-
-
-def _as_data_url(figure: Figure) -> str:
-    picture = io.BytesIO()
-    # A layer name may have letters that the font lacks. The table of widths still shows them.
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        figure.savefig(picture, format="png", dpi=140)
-    return f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"
+def _score_name(settings: Flat) -> str:
+    is_loss = settings.get("search.metric") == "loss"
+    return "minus validation loss" if is_loss else "validation score"

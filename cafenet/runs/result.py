@@ -132,7 +132,7 @@ def read_result(folder: RunFolder) -> ResultFile | None:
     if (stored := folder.result()) is None:
         return None
     test_examples = folder.manifest().get("test_images")
-    with as_input_error(f"{folder.path / RESULT} is damaged", (ValueError, LookupError, TypeError)):
+    with as_input_error(f"{folder.path / RESULT} is damaged", Exception):
         first, *others = (
             _migrated(each, stored["input"]["shape"], test_examples)
             for each in (stored, *stored["others"].values())

@@ -16,7 +16,7 @@ def test_the_default_command_learns_the_digits(cli, tmp_path):
     result = read_json(tmp_path / "runs" / "digits" / "result.json")
     assert outcome.status == 0
     assert result["searched"]["test_accuracy"] >= 95
-    assert all(role in outcome.out for role in ("base", "uniform", "searched"))
+    assert all(role in outcome.out for role in ("original", "uniform", "small"))
     assert "\x1b" not in outcome.out + outcome.err
     budgets = [stage["budget"]["flops"] for stage in result["stages"]]
     assert budgets[0] - budgets[1] == pytest.approx(budgets[1] - budgets[2], abs=1)
