@@ -27,12 +27,9 @@ from supernet.network import Supernet
 from supernet.pruning.features import last_features
 from supernet.tensors import device_of
 
-# Times the original's loss. Any nearer, the original holds its student back more than it helps.
-_BEHIND_BY = 2
 
-
-def is_behind(loss: torch.Tensor, original_loss: float) -> bool:
-    return bool(loss > original_loss + _BEHIND_BY * abs(original_loss))
+def is_behind(loss: torch.Tensor, original_loss: float, ratio: float = 3) -> bool:
+    return bool(loss > original_loss + (ratio - 1) * abs(original_loss))
 
 
 def distilled(
@@ -85,7 +82,9 @@ class Teacher:
         blocks = [each for each in self._blocks if each.block in of_blocks]
         with noted_outputs(student, blocks) as own_states:
             (loss, outputs), features = self._forward(student, batch, seed)
-        if self._settings.distill_on == "behind" and not is_behind(loss, self._task.original_loss):
+        if self._settings.distill_on == "behind" and not is_behind(
+            loss, self._task.original_loss, self._settings.behind_ratio
+        ):
             return loss
         if blocks:
             # They would fill the cache within a few batches.
@@ -101,7 +100,9 @@ class Teacher:
             (targets, *(f[..., kept] for f in taught)),
         )
         loss = distilled(loss, own, wanted, labels_of(batch), self._head.class_dim, self._settings)
-        return loss + (self._settings.block_weight or 0) * error if blocks else loss
+        return (
+            loss + self._settings.distill * self._settings.block_weight * error if blocks else loss
+        )
 
     @torch.no_grad()
     def _taught(self, batch: Batch, seed: int) -> list[torch.Tensor]:

@@ -1,7 +1,8 @@
 """The tasks that `run` and `shrink` have ahead, for the estimate of their time."""
 
 from cafenet.forecast import Phase
-from cafenet.methods.presets import stages_to_budget
+from cafenet.methods.presets import kept_share
+from cafenet.methods.presets import stage_count as stages_to_budget
 from cafenet.methods.shrinking.descent import Descent
 from cafenet.methods.shrinking.within_drop import stage_count
 from cafenet.recipes.schema import Recipe
@@ -29,7 +30,7 @@ def _shrink_plan(descent: Descent, baseline: bool) -> dict[str, Phase]:
     settings, task, writer = descent.recipe.shrink, descent.task, descent.writer
     done = len(writer.read(RunFolder.stages)) if writer else 0
     has_drop = settings.max_drop is not None
-    stages = stages_to_budget(descent.net, descent.constraints, settings)
+    stages = stages_to_budget(settings, kept_share(descent.net, descent.constraints))
     own = min(stage_count(descent), _CUTS_WITHIN_A_DROP) if has_drop else stages
     cuts = max(0, own - done) + baseline * stages
     sample, passes = len(task.sample), settings.refit_passes or 0

@@ -1,72 +1,59 @@
-"""The defaults of `shrink` that depend on the model, and the user's own optimizer."""
+"""The presets of `shrink`: which one suits a model, and the rules that their settings state.
+
+Throughout, `kept` is the share of the original's cost that a budget or a stage keeps.
+"""
 
 import inspect
 import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from statistics import median
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from cafenet.engine.optimizer import OptimizerFactory
+from cafenet import recipes
+from cafenet.engine.optimizer import Optimizer, OptimizerFactory
 from cafenet.errors import InputError, as_input_error
-from cafenet.recipes.reading import Flat
-from cafenet.recipes.schema import MAX_EPOCHS, ScheduleSettings, ShrinkSettings, TrainingSettings
-from cafenet.tasks.calls import labels_of
+from cafenet.recipes.reading import Flat, read_recipe
+from cafenet.recipes.schema import RATE_RULE, ScheduleSettings, ShrinkSettings, TrainingSettings
 from cafenet.tasks.task import Task
 from flops.constraints import Constraints
 from supernet.network import Supernet
 from supernet.pruning.saliency import UNMEASURED
+from supernet.tracing.counting import flops_by_operator
 
-KERNEL_RATE = 0.03
+_FOLDER = Path(recipes.__file__).with_name("presets")
+_WITHOUT_TRAINING = "without_training."
 
-# The importance of channels allows for the refit, and that of a block does not.
-_DROPPED_BLOCK_WEIGHT = 0.3
 _KEPT_BY_A_MILD_CUT = 0.5
 _KEPT_BY_A_DEEP_CUT = 0.25
-_LEAST_RATE_SHARE = 0.1
-_RATE_WITH_BATCH_NORM = 5e-3
-_HIGHEST_RATE = 2e-3
-_LOWEST_RATE = 5e-5
-_RATE_TIMES_FAN_IN = 0.06
-# Adam's best rate grows with the root of a batch's labels, but those of one example are alike.
-_MOST_GAIN_FROM_LABELS = 3
-_KEPT_BY_A_STAGE = 1 / 3
-_STAGES_WITHOUT_TRAINING = 2
+_LEAST_CUT = 0.1
+_LOWEST_RATE_BY_FAN_IN = 5e-5
+_HIGHEST_RATE_BY_FAN_IN = 2e-3
 
 
-def suited_defaults(asked: ShrinkSettings) -> Flat:
-    """Training repairs a rough cut, so with it less time goes into cutting."""
-    return {
-        "shrink.calibration_examples": 256 if asked.epochs else 512,
-        "shrink.refit_passes": 1 if asked.epochs else 4,
-    } | ({"shrink.epochs": MAX_EPOCHS} if asked.time_limit else {})
+def choose_preset(net: Supernet, task: Task) -> tuple[str, str]:
+    """Its name, and the reason as a clause."""
+    flops = flops_by_operator(
+        net.model, task.caller.inputs(net.model, task.sample[0]).with_batch_size(2)
+    )
+    share = sum(flops[name] for name in flops if "conv" in name) / max(1, sum(flops.values()))
+    if share > 0.5:
+        return "convnet", f"convolutions carry {share:.0%} of the FLOPs"
+    reason = f"matrix products carry {1 - share:.0%} of the FLOPs"
+    if _predicts_tokens(net.model, task):
+        return "language-model", f"{reason}, and the model predicts tokens"
+    return "transformer", reason
 
 
-def suited_rates(
-    net: Supernet, task: Task, constraints: Constraints, asked: ShrinkSettings
-) -> Flat:
-    """High rates repair a deep cut. After a mild one, they erase more than they repair."""
-    if not has_batch_norm(net):
-        gain = min(_MOST_GAIN_FROM_LABELS, math.sqrt(_labels_per_example(task)))
-        return {"shrink.lr": _rate_by_fan_in(net.model, gain), "shrink.kernel_lr": 0.0}
-    depth = (1 - kept_share(net, constraints)) / (1 - _KEPT_BY_A_DEEP_CUT)
-    share = round(min(1, max(_LEAST_RATE_SHARE, depth**2)), 2)
-    return {
-        "shrink.lr": share * _RATE_WITH_BATCH_NORM,
-        "shrink.kernel_lr": share * KERNEL_RATE if asked.lr is None else 0.0,
-    }
-
-
-def suited_schedule(model: nn.Module) -> Flat:
-    """For our own optimizer. Without batch norm, nothing else bounds the gradients after a cut."""
-    return {} if has_batch_norm(model) else {"shrink.decay": "linear", "shrink.clip_norm": 1.0}
-
-
-def suited_dropout(model: nn.Module, task: Task) -> Flat:
-    """A language model learns nothing by heart in one pass, so there dropout only slows it."""
-    is_language = _labels_per_example(task) > 1 and not has_batch_norm(model)
-    return {"shrink.epochs_without_dropout": int(is_language)}
+def read_preset(name: str, trains: bool = True) -> Flat:
+    """Unless the call `trains`, the file's table for that case lies over the rest."""
+    stated = read_recipe(_FOLDER / f"{name}.toml")
+    keys = [key for key in stated if not (trains and key.startswith(_WITHOUT_TRAINING))]
+    settings = {key.removeprefix(_WITHOUT_TRAINING): stated[key] for key in keys}
+    return settings | {"shrink.preset": name}
 
 
 def kept_share(net: Supernet, constraints: Constraints) -> float:
@@ -74,49 +61,57 @@ def kept_share(net: Supernet, constraints: Constraints) -> float:
     return 1 / max(1, constraints.load(list(net.widest.values())))
 
 
-def stages_to_budget(net: Supernet, constraints: Constraints, settings: ShrinkSettings) -> int:
-    """A further stage trains a larger model, so it pays only on a long way down."""
-    if settings.stages or not settings.epochs:
-        return settings.stages or _STAGES_WITHOUT_TRAINING
-    return max(1, round(math.log(kept_share(net, constraints), _KEPT_BY_A_STAGE)))
+def stage_count(settings: ShrinkSettings, kept: float) -> int:
+    """A further stage trains a larger model, so with training it pays only on a long way down."""
+    if settings.stages != "auto":
+        return settings.stages
+    return max(1 if settings.epochs else 2, round(math.log(kept, settings.stage_keeps)))
 
 
-def loss_weights(model: nn.Module, settings: ShrinkSettings, kept: float) -> dict[str, float]:
-    """Training restores what a mild cut takes from channels, but not what a block did."""
-    trained = min(1, (kept / _KEPT_BY_A_MILD_CUT) ** 2) if settings.epochs else 0
-    # Only transformers, whose MLPs are wider than their sample is long, are known to need this.
-    unmeasured = 1 if has_batch_norm(model) else 1 - trained
-    return {"depth": max(_DROPPED_BLOCK_WEIGHT, trained), UNMEASURED: unmeasured}
+def saliency_weights(settings: ShrinkSettings, kept: float) -> dict[str, float]:
+    """The importance of channels allows for the refit, and that of a block does not. But training
+    restores what a mild cut takes from channels, and not what a block did."""
+    mildness = min(1, (kept / _KEPT_BY_A_MILD_CUT) ** 2) if settings.epochs else 0
+    return {
+        "depth": max(settings.depth_weight, mildness),
+        UNMEASURED: 1 - settings.unmeasured_discount * mildness,
+    }
 
 
-def has_batch_norm(model: nn.Module) -> bool:
-    return any(isinstance(each, _BatchNorm) for each in model.modules())
+def training_settings(
+    settings: ShrinkSettings, original: nn.Module, kept: float
+) -> TrainingSettings:
+    shared = settings.model_dump(include={"epochs", "weight_decay", *ScheduleSettings.model_fields})
+    return TrainingSettings(optimizer="adamw", lr=peak_rate(settings.lr, original, kept), **shared)
 
 
-def is_classifier(task: Task) -> bool:
-    """With one class for each example."""
-    return task.caller.head.class_dim is not None and _labels_per_example(task) == 1
+def new_optimizer(
+    settings: ShrinkSettings, original: nn.Module, kept: float, factory: OptimizerFactory | None
+) -> Callable[[nn.Module, TrainingSettings], Optimizer]:
+    """As the trainer takes it. `factory` is the user's."""
+    kernel_lr = peak_rate(settings.kernel_lr, original, kept)
+    return partial(Optimizer, factory=factory, kernel_lr=kernel_lr)
 
 
-def _labels_per_example(task: Task) -> int:
-    """More than one where each token or pixel has a class."""
-    labels = labels_of(task.sample[0])
-    has_classes = torch.is_tensor(labels) and task.caller.head.class_dim is not None
-    return math.prod(labels.shape[1:]) if has_classes and not labels.is_floating_point() else 1
+def peak_rate(rate: float | str, original: nn.Module, kept: float) -> float:
+    if not (rule := isinstance(rate, str) and RATE_RULE.fullmatch(rate)):
+        return float(rate)
+    if rule[2].endswith("cut"):
+        depth = (1 - kept) / (1 - _KEPT_BY_A_DEEP_CUT)
+        return float(rule[1]) * min(1, max(_LEAST_CUT, depth**2))
+    fan_ins = [each[0].numel() for each in original.parameters() if each.ndim > 1 and each.numel()]
+    by_fan_in = float(rule[1]) / median(fan_ins or [1])
+    return min(_HIGHEST_RATE_BY_FAN_IN, max(_LOWEST_RATE_BY_FAN_IN, by_fan_in))
 
 
-def _rate_by_fan_in(model: nn.Module, gain: float) -> float:
-    """Adam moves a layer's outputs in proportion to its fan-in, unless batch norm undoes that."""
-    fan_ins = [each[0].numel() for each in model.parameters() if each.ndim > 1 and len(each)]
-    if not fan_ins:
-        return _HIGHEST_RATE
-    rate = gain * _RATE_TIMES_FAN_IN / median(fan_ins)
-    return float(f"{min(_HIGHEST_RATE, max(_LOWEST_RATE, rate)):.2g}")
-
-
-def training_settings(settings: ShrinkSettings) -> TrainingSettings:
-    shared = {"epochs", "lr", "weight_decay", *ScheduleSettings.model_fields}
-    return TrainingSettings(optimizer="adamw", **settings.model_dump(include=shared))
+@torch.no_grad()
+def _predicts_tokens(model: nn.Module, task: Task) -> bool:
+    """Whether it has, at each position, as many classes as one of its embeddings has rows."""
+    sizes = {each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)}
+    if not sizes or (dim := task.caller.head.class_dim) is None:
+        return False
+    logits = task.caller.head.of(task.forward(task.caller.eval_mode(model), task.sample[0]).outputs)
+    return logits.ndim > 2 and logits.shape[dim] in sizes
 
 
 def checked_optimizer(factory: OptimizerFactory, model: nn.Module) -> str:

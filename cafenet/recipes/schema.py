@@ -1,5 +1,6 @@
 """Every setting, with its type, range and default. docs/recipes.md is generated from here."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictFloat, StrictStr
@@ -209,13 +210,19 @@ class TrialSettings(TrainingSettings):
     """Of each candidate of `cafenet scale` and `cafenet cells`, and of each trained finalist."""
 
 
+RATE_RULE = re.compile(r"(\d*\.?\d+(?:e-?\d+)?) ?(\* ?cut|/ ?fan_in)")
+
+
+def _as_rate(value: object) -> object:
+    if isinstance(value, str) and not ((rule := RATE_RULE.fullmatch(value)) and float(rule[1])):
+        raise ValueError('should be a number, or a rule such as "0.005 * cut" or "0.06 / fan_in"')
+    return value
+
+
 class ShrinkSettings(ScheduleSettings):
-    decay: Literal["cosine", "linear"] = "cosine"
-    """How the rate falls to zero. The default is `linear` for AdamW on a model without batch
-    norm."""
-    clip_norm: float | None = Field(default=None, gt=0)
-    """The largest norm of a step's gradient. Unset: 1 for AdamW on a model without batch norm,
-    else no clipping."""
+    preset: Literal["auto", "convnet", "transformer", "language-model"] = "auto"
+    """The recipe that fills in the settings below that you leave unset. `auto` picks it by what
+    carries the model's FLOPs."""
     epochs: int = Field(default=5, ge=0, le=MAX_EPOCHS)
     """Passes over `train`. With 0, it is read only to choose the channels and to refit. Under a
     `time_limit`, the default is as many as fit."""
@@ -225,49 +232,49 @@ class ShrinkSettings(ScheduleSettings):
     """The most that the metric on `val` may fall, in its own units."""
     batch_size: int | None = Field(default=None, ge=1)
     """For a `Dataset`, on each rank. Unset: 64, or less for a small set."""
-    lr: float | None = Field(default=None, gt=0)
-    """Peak rate of AdamW. Unset, with batch norm: 0.005 for a budget of 25% or less, 0.0022 for
-    50%, and 0.0005 from 76%. Without: 0.06 over the layers' median fan-in, times the root of the
-    class labels in an example (up to 3), within 0.00005 and 0.002."""
-    kernel_lr: float | None = Field(default=None, ge=0, lt=1)
+    lr: Annotated[Annotated[float, Field(gt=0)] | str, BeforeValidator(_as_rate)] = "0.005 * cut"
+    """Peak rate of AdamW: a number, or one of two rules. In `"N * cut"`, `cut` is 1 for a budget
+    of 25% or less, 0.44 for 50%, and 0.1 from 76%. `"N / fan_in"` divides by the layers' median
+    fan-in, and stays within 0.00005 and 0.002."""
+    kernel_lr: Annotated[Annotated[float, Field(ge=0, lt=1)] | str, BeforeValidator(_as_rate)] = 0.0
     """Peak rate of Muon, as a share of each kernel's size, for dense convolutions with up to 128
-    outputs. With 0, AdamW trains them. Unset: 6 times the default `lr` with batch norm, unless
-    `lr` is set; else 0."""
+    outputs: a number, or a rule as for `lr`. With 0, AdamW trains them."""
     weight_decay: float = Field(default=0.01, ge=0)
     """Of AdamW. Not applied to biases and norms."""
-    epochs_without_dropout: int | None = Field(default=None, ge=0, le=MAX_EPOCHS)
-    """The first epochs, in which dropout and stochastic depth are off. Unset: 1 where each
-    example has many class labels and there is no batch norm, as in a language model; all where
-    `block_weight` is not 0; else 0."""
-    distill: float | None = Field(default=None, ge=0, le=1)
-    """Share of the loss that follows the original's outputs. Unset: 0.5 for batches with labels,
-    else 0."""
-    distill_on: Literal["all", "behind"] | None = None
-    """The batches that are distilled: all, or those on which the student's loss is over 3 times
-    the original's mean. Unset: all if `distill` is set, or `block_weight` is not 0."""
+    epochs_without_dropout: int = Field(default=0, ge=0, le=MAX_EPOCHS)
+    """The first epochs, in which dropout and stochastic depth are off."""
+    distill: float = Field(default=0.5, ge=0, le=1)
+    """Share of the loss that follows the original. With 0, the original is never run."""
+    distill_on: Literal["all", "behind"] = "behind"
+    """The steps that distil: all, or those while the student is behind the original."""
+    behind_ratio: float = Field(default=3.0, ge=1)
+    """The student is behind while its recent loss is over so many times the original's."""
     temperature: float = Field(default=2.0, gt=0)
-    """Of that distillation."""
+    """Of the distillation of classes."""
     feature_weight: float = Field(default=20.0, ge=0)
-    """Of the error in the direction of the last layer's inputs, beside that in the outputs. Only
-    for classes. The default is 0 where `block_weight` is not."""
-    block_weight: float | None = Field(default=None, ge=0)
-    """Of the error in the residual blocks' outputs, which is added to the loss of a distilled
-    batch. Unset: 100 for a classifier without batch norm that has learnt `train`, else 0."""
+    """Of the error in the direction of the last layer's inputs, beside that in the outputs."""
+    block_weight: float = Field(default=0.0, ge=0)
+    """Of the same error in the residual blocks' outputs."""
     allocation: Literal["importance", "uniform"] = "importance"
     """With `uniform`, the result is the network of `baseline`: all widths keep one ratio, and
     importance only chooses their channels."""
-    stages: int | None = Field(default=None, ge=1, le=100)
-    """Cuts, each of which keeps the same share of the cost. Unset: so many that each keeps about a
-    third, or 2 without training; with `max_drop`, so many that each keeps four fifths."""
+    depth_weight: float = Field(default=0.3, gt=0, le=1)
+    """What the loss of dropping a block counts for, beside that of channels. With training, it is
+    at least a stage's mildness: 1 if the stage keeps half of the cost, and 0.25 for a quarter."""
+    unmeasured_discount: float = Field(default=0.0, ge=0, le=1)
+    """Times that mildness, how far channels count less where too few examples measured them."""
+    stages: Annotated[int, Field(ge=1, le=100)] | Literal["auto"] = "auto"
+    """Cuts, each of which keeps the same share of the cost. `auto` goes by `stage_keeps`, and takes
+    at least 2 without training. With `max_drop`, it takes so many that each keeps four fifths."""
+    stage_keeps: float = Field(default=0.333, gt=0, le=0.95)
+    """About the share of the cost that each of the `auto` stages keeps."""
     cutting_share: float = Field(default=0.15, ge=0, lt=1)
     """Share of the steps, from the start, over which the cuts are spread."""
-    calibration_examples: int | None = Field(default=None, ge=1)
-    """Training examples for the importance and the refit, in whole batches of up to 256 MB in all.
-    Unset: 256, or 512 without training."""
-    refit_passes: int | None = Field(default=None, ge=0, le=1000)
-    """Passes over them in which the layers are refitted, first to last. 0 refits nothing. Unset: 1,
-    or 4 without training; 0 where a classifier with batch norm trains for all of a
-    `time_limit` that allows 80 updates, at the default rates."""
+    calibration_examples: int = Field(default=256, ge=1)
+    """Training examples for the importance and the refit, in whole batches of up to 256 MB in
+    all. Under a `time_limit` it may be fewer."""
+    refit_passes: int = Field(default=1, ge=0, le=1000)
+    """Passes over them in which the layers are refitted, first to last. 0 refits nothing."""
 
 
 class Target(Settings):

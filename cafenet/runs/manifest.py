@@ -99,7 +99,7 @@ def refuse_other_run(folder: RunFolder, manifest: dict[str, Any]) -> None:
     differences += [
         f"{key} (there: {before[key]}; here: {value})"
         for key, value in now.items()
-        if key not in free and before[key] != value
+        if key not in free and before.get(key, value) != value
     ]
     if not differences and stored["base"].get("widths") != manifest["base"].get("widths"):
         differences.append("the model's width groups, which another tracing rule has changed")

@@ -17,7 +17,13 @@ def completed(recipe: Mapping[str, Any]) -> Flat:
 
 
 def completed_for_shrink(recipe: Mapping[str, Any]) -> Flat:
-    return _ADDED_TO_SHRINK | flatten(recipe)
+    stored = _ADDED_TO_SHRINK | flatten(recipe)
+    if "shrink.preset" not in stored:
+        stored["shrink.stages"] = stored.get("shrink.stages") or "auto"
+        stored["shrink.distill_on"] = stored.get("shrink.distill_on") or "all"
+        # The blocks' error was added to the loss, and is now part of the distilled share.
+        stored["shrink.block_weight"] /= stored.get("shrink.distill") or 1
+    return stored
 
 
 def was_begun_with(manifest: Mapping[str, Any], bundled: str, given: Flat) -> bool:

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from cafenet.methods.presets import KERNEL_RATE
-from cafenet.methods.shrinking.teaching import BLOCK_WEIGHT
+KERNEL_RATE, BLOCK_WEIGHT = 0.03, 100.0
 
 SCHEDULES = {"iterative": (1, 10), "one shot": (1, 1), "gradual": (5, 2)}
 """Rounds with training between them, and the pruning steps of each round."""

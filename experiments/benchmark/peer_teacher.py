@@ -11,7 +11,6 @@ from torch import nn
 
 from cafenet.engine.hardware import Hardware
 from cafenet.methods.distillation import distilled, is_behind
-from cafenet.methods.shrinking.teaching import USUAL_DISTILLATION
 from cafenet.recipes.schema import ShrinkSettings
 from cafenet.tasks.distillation import block_loss
 from cafenet.tasks.example_cache import ExampleCache
@@ -22,7 +21,7 @@ from experiments.benchmark.workload import Workload, inputs_of, labels_of
 from supernet.block_outputs import BlockOutput, noted_outputs
 from supernet.tensors import Inputs
 
-_OURS = ShrinkSettings(distill=USUAL_DISTILLATION)
+_OURS = ShrinkSettings()
 _BATCHES_FOR_ITS_LOSS = 4
 
 

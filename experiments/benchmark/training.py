@@ -10,7 +10,7 @@ from torch import nn
 from cafenet.engine.dropout import without_dropout
 from cafenet.engine.hardware import Hardware
 from cafenet.engine.optimizer import Optimizer, rate_factor
-from cafenet.methods.presets import suited_schedule, training_settings
+from cafenet.methods.presets import training_settings
 from cafenet.recipes.reading import validate_as
 from cafenet.recipes.schema import ShrinkRecipe
 from experiments.benchmark.peer_settings import PeerSettings
@@ -27,8 +27,10 @@ class Training:
     def __init__(self, workload: Workload, settings: PeerSettings) -> None:
         self.workload, self.hardware = workload, Hardware.choose("cpu")
         self.batches, self._settings = self._endless(), settings
-        own = suited_schedule(workload.original) | {"shrink.lr": settings.lr}
-        self.schedule = training_settings(validate_as(ShrinkRecipe, own).shrink)
+        own = {"shrink.lr": settings.lr}
+        self.schedule = training_settings(
+            validate_as(ShrinkRecipe, own).shrink, workload.original, 1
+        )
         self.teacher: PeerTeacher | None = None
         if settings.distill:
             self.teacher = PeerTeacher(workload, self.hardware, settings)

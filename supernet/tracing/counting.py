@@ -60,6 +60,10 @@ def _is_uncounted(call: Call) -> bool:
 
 
 def dispatched_flops(model: nn.Module, inputs: Inputs) -> int:
+    return sum(flops_by_operator(model, inputs).values())
+
+
+def flops_by_operator(model: nn.Module, inputs: Inputs) -> dict[str, int]:
     """Counted below the Python calls, where attention and TorchScript hide their products."""
     # The counter fails on a view of a trainable parameter, such as an expanded class token.
     constants = {id(each): nn.Parameter(each.detach(), False) for each in model.parameters()}
@@ -76,4 +80,5 @@ def dispatched_flops(model: nn.Module, inputs: Inputs) -> int:
         FlopCounterMode(display=False) as counter,
     ):
         inputs.map(torch.clone).feed(counted)
-    return counter.get_total_flops() // 2
+    counts = counter.get_flop_counts().get("Global", {})
+    return {str(operator): count // 2 for operator, count in counts.items()}

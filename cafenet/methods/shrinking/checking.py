@@ -101,7 +101,7 @@ def tried_hardware(recipe: ShrinkRecipe, net: Supernet, task: Task) -> Hardware:
             with as_input_error(
                 "The outputs cannot be distilled, so set shrink.distill=0", Exception
             ):
-                if settings.distill or settings.block_weight:
+                if settings.distill and task.caller.head.class_dim is not None:
                     teacher = Teacher(net, task, settings.model_copy(update={"distill_on": "all"}))
                     teacher.step(student, net.width.layout, [])(batch, rng)
     return hardware

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
-from cafenet.engine.optimizer import Optimizer, OptimizerFactory
+from cafenet.engine.optimizer import OptimizerFactory
 from cafenet.engine.runtime import Runtime
 from cafenet.engine.schedule import Schedule, TimedSchedule
 from cafenet.engine.steps import PlainStep, Step
 from cafenet.engine.trainer import Trainer
 from cafenet.engine.writer import RunWriter
 from cafenet.methods.distillation import Teacher
-from cafenet.methods.presets import kept_share, loss_weights, training_settings
+from cafenet.methods.presets import kept_share, new_optimizer, saliency_weights, training_settings
 from cafenet.methods.shrinking.clock import Clock
 from cafenet.methods.shrinking.cutting import Chooser, Cutter
 from cafenet.methods.stage_loop import Choice, descend
@@ -114,7 +114,7 @@ class Descent:
 
         def weights(stage: Stage) -> dict[str, float]:
             kept = kept_share(self.net, self.constraints.within(stage.budget))
-            return loss_weights(self.net, settings, kept)
+            return saliency_weights(settings, kept)
 
         passes = settings.refit_passes or 0
         return Cutter(self.task, passes, self.runtime, choose, self.constraints, min_ratio, weights)
@@ -128,10 +128,10 @@ class Descent:
         *seed_parts: int,
     ) -> Trainer:
         self.tell_clock(list(net.widest.values()))
-        schedule = training_settings(self.recipe.shrink)
+        kept = kept_share(self.net, self.constraints)
+        schedule = training_settings(self.recipe.shrink, self.net, kept)
         seed = derive_seed(self.recipe.seed, "shrink", *seed_parts)
-        kernel_lr = self.recipe.shrink.kernel_lr or 0.0
-        optimizer = partial(Optimizer, factory=self.optimizer, kernel_lr=kernel_lr)
+        optimizer = new_optimizer(self.recipe.shrink, self.net, kept, self.optimizer)
         early = self.recipe.shrink.epochs_without_dropout or 0
         return Trainer(
             name,
@@ -155,7 +155,7 @@ class Descent:
         return self.step_of(net, net.width.layout)
 
     def step_of(self, student: Supernet, layout: Layout) -> Step:
-        if not (self.recipe.shrink.distill or self.recipe.shrink.block_weight):
+        if not self.recipe.shrink.distill:
             return PlainStep(student.model, self.task)
         dropped = [block.name for block in student.depth.dropped(student.widest)]
         return self._teacher.step(student.model, layout, dropped)

@@ -24,11 +24,10 @@ from cafenet.methods.budgets import (
 )
 from cafenet.methods.presets import (
     checked_optimizer,
-    stages_to_budget,
-    suited_defaults,
-    suited_dropout,
-    suited_rates,
-    suited_schedule,
+    choose_preset,
+    kept_share,
+    read_preset,
+    stage_count,
 )
 from cafenet.methods.shrinking.arguments import Arguments, working_copy
 from cafenet.methods.shrinking.begun import refuse_late_baseline, settings_as_begun
@@ -36,10 +35,9 @@ from cafenet.methods.shrinking.checking import signatures, tried_hardware, tried
 from cafenet.methods.shrinking.descent import Descent
 from cafenet.methods.shrinking.planning import Planner
 from cafenet.methods.shrinking.shrinker import Shrinker
-from cafenet.methods.shrinking.teaching import suited_teaching
 from cafenet.methods.shrinking.trial_cut import Timings
 from cafenet.recipes.reading import validate_as
-from cafenet.recipes.schema import ShrinkRecipe
+from cafenet.recipes.schema import MAX_EPOCHS, ShrinkRecipe
 from cafenet.runs.folder import PROFILE, RunFolder
 from cafenet.runs.manifest import begun_run, new_manifest
 from cafenet.runs.tensor_files import checksum
@@ -86,8 +84,10 @@ def open_shrinker(
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(seeded(asked.seed))
 
-        settings = suited_defaults(asked.shrink) | settings
-        recipe = validate_as(ShrinkRecipe, settings)
+        trains = bool(asked.shrink.epochs)
+        settings = ({"shrink.epochs": MAX_EPOCHS} if asked.shrink.time_limit else {}) | settings
+        # The calibration is read before the choice, and is the same in all presets.
+        recipe = validate_as(ShrinkRecipe, read_preset("convnet", trains) | settings)
         train, val = arguments.loaders(recipe.shrink, device)
         for loader in (train, val):
             stack.enter_context(loader.borrowed())
@@ -113,10 +113,17 @@ def open_shrinker(
         task = replace(task, model=net.model)
         require_groups(net, name)
         ranks.share(net)
-        with runtime.hardware.bf16_matmul():
-            taught = suited_teaching(net, task, recipe.shrink, bool(optimizer))
-        # Each rank has another sample to judge by.
-        recipe = validate_as(ShrinkRecipe, settings := ranks.from_leader(lambda: taught) | settings)
+        preset, reason = str(asked.shrink.preset), "as set"
+        if preset == "auto":
+            preset, reason = ranks.from_leader(lambda: choose_preset(net, task))
+        progress.say(f"Preset {preset}: {reason}.")
+        if given.get("shrink.block_weight") and not net.found.block_outputs:
+            raise InputError(
+                "The model has no residual block in an nn.Sequential or nn.ModuleList, so "
+                "shrink.block_weight would do nothing. Leave it unset."
+            )
+        settings = read_preset(preset, trains) | settings | {"shrink.preset": preset}
+        recipe = validate_as(ShrinkRecipe, settings)
         runtime = replace(runtime, hardware=tried_hardware(recipe, net, task))
         with timings.of("preparing"):
             one_pass = prepare(model, example, recipe.latency)
@@ -130,12 +137,8 @@ def open_shrinker(
         )
         constraints = resolve_budget(net, budget, recipe.space.min_ratio, profile, name)
         constraints, config_shapes = _reachable(net, upcast(example), constraints, recipe)
-        settings = suited_rates(net, task, constraints, asked.shrink) | settings
-        settings = suited_dropout(model, task) | settings
-        if not optimizer:
-            settings = suited_schedule(model) | settings
         if recipe.shrink.max_drop is None:
-            settings |= {"shrink.stages": stages_to_budget(net, constraints, recipe.shrink)}
+            settings |= {"shrink.stages": stage_count(recipe.shrink, kept_share(net, constraints))}
         recipe = validate_as(ShrinkRecipe, settings)
         with progress.task("Measuring the original", 1), timings.of("evaluation"):
             watched = timings.watched(working_copy(model, device, widened=False))

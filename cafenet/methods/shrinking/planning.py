@@ -8,14 +8,9 @@ from dataclasses import dataclass, replace
 from cafenet.engine.latency import least_timing_seconds
 from cafenet.engine.schedule import Countdown
 from cafenet.errors import InputError
-from cafenet.methods.presets import (
-    has_batch_norm,
-    is_classifier,
-    kept_share,
-    stages_to_budget,
-)
+from cafenet.methods.presets import kept_share, stage_count
 from cafenet.methods.results import timing_seconds
-from cafenet.methods.shrinking.clock import Durations, Timetable, time_share
+from cafenet.methods.shrinking.clock import Durations, Timetable
 from cafenet.methods.shrinking.cutting import Allocator
 from cafenet.methods.shrinking.descent import Descent
 from cafenet.methods.shrinking.trial_cut import CutSeconds, Timings, time_a_cut
@@ -65,15 +60,9 @@ class Planner:
         task, recipe, ranks = descent.task, descent.recipe, descent.runtime.ranks
         call = Countdown(_AIMED_SHARE * (recipe.shrink.time_limit or 0), self.started)
 
-        def needs_refit(step_seconds: float) -> bool:
-            pace = time_share(kept_share(descent.net, descent.constraints))
-            repair = _UPDATES_THAT_REPAIR * recipe.shrink.accumulate * pace * step_seconds
-            is_short = self._available(descent, call.left()) < repair
-            return is_short or not _training_repairs(descent, given)
-
         roughly = ranks.from_leader(lambda: self._training_absorbs_errors(descent, call, given))
         with descent.runtime.progress.task("Timing a cut", 1):
-            cut = time_a_cut(descent, allocate, needs_refit, roughly)
+            cut = time_a_cut(descent, allocate, lambda seconds: True, roughly)
         plan, durations = ranks.from_leader(lambda: self._plan(descent, cut, call.left(), given))
         if (batches := plan.pop("batches")) < len(task.sample):
             # A resumed run finds its batches again from this number, by the first one's size.
@@ -97,7 +86,7 @@ class Planner:
         plan = {
             "refit_passes": (settings.refit_passes or 0) * cut.has_refit,
             "batches": len(descent.task.sample),
-            "stages": settings.stages or _CUTS_WITHIN_A_DROP,
+            "stages": _CUTS_WITHIN_A_DROP if settings.stages == "auto" else settings.stages,
         }
 
         def cuts(stages: int) -> float:
@@ -111,7 +100,7 @@ class Planner:
         while cuts(plan["stages"]) + between > allowed and any(plan[key] > 1 for key in free):
             plan[max(free, key=plan.__getitem__)] -= 1
         # Within a drop, the descent may stop after any cut. Its baseline may not.
-        of_baseline = stages_to_budget(descent.net, descent.constraints, settings)
+        of_baseline = stage_count(settings, kept_share(descent.net, descent.constraints))
         fewest = of_baseline if self.networks > 1 else 1
         lacking = self.networks * (cuts(fewest if has_drop else plan["stages"]) - available)
         if lacking > 0 and not self.is_resumed:
@@ -146,18 +135,6 @@ class Planner:
 
 def _fills_the_limit(settings: ShrinkSettings) -> bool:
     return settings.epochs == MAX_EPOCHS and settings.max_drop is None
-
-
-def _training_repairs(descent: Descent, given: Collection[str]) -> bool:
-    """At our rates for batch norm, a classifier's soon does all that a refit would."""
-    return (
-        _fills_the_limit(descent.recipe.shrink)
-        and not descent.optimizer
-        and {"shrink.lr", "shrink.kernel_lr", _SETTINGS["refit_passes"]}.isdisjoint(given)
-        and has_batch_norm(descent.net)
-        and is_classifier(descent.task)
-        and all(each.requires_grad for each in descent.net.model.parameters())
-    )
 
 
 def _for_cuts(descent: Descent, cut: CutSeconds, available: float) -> float:

@@ -13,7 +13,7 @@ from cafenet.engine.hardware import to_contiguous
 from cafenet.engine.latency import Profile, Stopwatch
 from cafenet.engine.writer import RunWriter
 from cafenet.methods.budgets import summary_of
-from cafenet.methods.presets import stages_to_budget
+from cafenet.methods.presets import kept_share, stage_count
 from cafenet.methods.results import timed_comparison, with_shapes, write_result
 from cafenet.methods.shrinking.clock import Timetable
 from cafenet.methods.shrinking.cutting import Chooser, by_importance, uniformly
@@ -118,7 +118,7 @@ class Shrinker:
 
     def _stages(self, constraints: Constraints) -> list[Stage]:
         net = self.descent.net
-        count = stages_to_budget(net, constraints, self.descent.recipe.shrink)
+        count = stage_count(self.descent.recipe.shrink, kept_share(net, constraints))
         widest = constraints.costs(list(net.widest.values()))
         return geometric_stages(widest, constraints.limits, count)
 

@@ -178,7 +178,8 @@ def check_direction(arguments: Arguments) -> None:
 def stage_count(descent: Descent) -> int:
     """Of a descent that gets all the way down without a failure."""
     usual = math.ceil(math.log(max(_ratios(descent.net, descent)), 1 / _KEPT_BY_A_STAGE))
-    return descent.recipe.shrink.stages or usual or 1
+    stages = descent.recipe.shrink.stages
+    return (usual or 1) if stages == "auto" else stages
 
 
 def _ratios(net: Supernet, descent: Descent) -> list[float]:

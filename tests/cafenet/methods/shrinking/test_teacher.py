@@ -1,14 +1,10 @@
-import json
-from pathlib import Path
-
 import pytest
 import torch
 from torch import nn
 
 from cafenet.errors import InputError
 from cafenet.methods.distillation import Teacher
-from cafenet.runs.folder import MANIFEST
-from tests.support import batches_of, blobs, mlp, read_json, shrink
+from tests.support import batches_of, blobs, mlp, shrink
 
 
 @pytest.fixture
@@ -73,54 +69,11 @@ def test_each_block_that_stays_follows_the_same_channels_of_the_original():
         reader.weight.data[:, ::2] = 0
     train = batches_of(inputs, torch.arange(256) % 3)
     for weight in (100.0, 0.0):
-        settings = {"shrink.block_weight": weight, "shrink.distill": 0.0, "shrink.lr": 0.02}
+        settings = {"shrink.block_weight": weight, "shrink.distill_on": "all", "shrink.lr": 0.02}
         settings |= {"space.dimensions": ["width"], "space.freeze": ["1.0", "2.0"]}
         small = shrink(original, train, epochs=4, settings=settings).model
         errors.append((small[:2](inputs) - original[:2](inputs)[:, 1::2]).square().mean())
     assert errors[0] < 0.1 * errors[1]
-
-
-@pytest.mark.parametrize(
-    ("norms", "shift", "options", "is_followed"),
-    [
-        ([nn.LayerNorm(16)], 0, {}, True),
-        ([nn.LayerNorm(16)], 1, {}, False),
-        ([nn.BatchNorm1d(16)], 0, {}, False),
-        ([], 0, {"settings": {"shrink.distill": 0.0}}, False),
-        ([], 0, {"optimizer": lambda parameters: torch.optim.SGD(parameters, 0.01)}, False),
-    ],
-)
-def test_blocks_are_followed_where_the_original_has_learnt_the_labels(
-    tmp_path, norms, shift, options, is_followed
-):
-    original = residual_classifier(*norms)
-    shrink(original, labelled_by(original, shift), epochs=2, out=tmp_path, **options)
-    stored = read_json(tmp_path / MANIFEST)["recipe"]["shrink"]
-    assert stored["block_weight"] == 100 * is_followed
-    assert stored["epochs_without_dropout"] == 2 * is_followed
-
-
-@pytest.mark.parametrize("flaw", ["frozen", "names only the commonest class"])
-def test_blocks_are_not_followed_in_vain(flaw):
-    original = residual_classifier()
-    train = labelled_by(original)
-    if flaw == "frozen":
-        original[:3].requires_grad_(False)
-    else:
-        original[3].bias.data[0] = 100
-        train = [(inputs, (torch.arange(32) < 3).long()) for inputs, _ in train]
-    shrink(original, train, out="run")
-    assert read_json(f"run/{MANIFEST}")["recipe"]["shrink"]["block_weight"] == 0
-
-
-def test_a_run_that_is_older_than_the_weight_goes_on_without_it():
-    original = residual_classifier()
-    train, manifest = labelled_by(original), Path("run", MANIFEST)
-    first = shrink(original, train, out="run", settings={"shrink.block_weight": 0.0})
-    stored = read_json(manifest)
-    del stored["recipe"]["shrink"]["block_weight"]
-    manifest.write_text(json.dumps(stored))
-    assert shrink(original, train, out="run").small.widths == first.small.widths
 
 
 def test_a_weight_for_blocks_is_refused_where_there_are_none():

@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import cafenet
-from tests.support import batches_of, blobs, chain, mlp, read_json, shrink
+from tests.support import batches_of, blobs, chain, mlp, shrink
 
 
 @pytest.fixture
@@ -108,49 +108,9 @@ def test_accumulated_batches_train_like_one_large_one():
     assert not torch.allclose(small, large, atol=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("budget", "given", "rates"),
-    [
-        ("20%", {}, (0.005, 0.03)),
-        ("50%", {}, (0.0022, 0.0132)),
-        ("90%", {}, (0.0005, 0.003)),
-        ("90%", {"shrink.lr": 0.01}, (0.01, 0)),
-        ("90%", {"shrink.kernel_lr": 0.05}, (0.0005, 0.05)),
-    ],
-)
-def test_a_milder_cut_has_lower_rates_but_given_ones_stay(budget, given, rates):
-    model = nn.Sequential(nn.BatchNorm1d(8), mlp(8, 64, 3))
-    shrink(model, blobs(32), budget=budget, settings=given, out="run")
-    stored = read_json("run/run.json")["recipe"]["shrink"]
-    assert (stored["lr"], stored["kernel_lr"]) == pytest.approx(rates)
-
-
-@pytest.mark.parametrize(
-    ("norm", "options", "expected"),
-    [
-        (nn.LayerNorm, {}, ("linear", 1)),
-        (nn.BatchNorm1d, {}, ("cosine", None)),
-        (nn.LayerNorm, {"optimizer": torch.optim.SGD}, ("cosine", None)),
-        (nn.LayerNorm, {"settings": {"shrink.clip_norm": None}}, ("linear", None)),
-    ],
-)
-def test_only_our_optimizer_without_batch_norm_is_clipped_unasked(norm, options, expected):
-    model, batches = nn.Sequential(norm(8), mlp(8, 64, 3)), blobs(32)
-    shrink(model, batches, out="run", **options)
-    shrink(model, batches, out="run", optimizer=options.get("optimizer"))
-    stored = read_json("run/run.json")["recipe"]["shrink"]
-    assert (stored["decay"], stored.get("clip_norm")) == expected
-
-
-@pytest.mark.parametrize(
-    ("labels", "settings", "rates"),
-    [
-        ((8, 5), {}, [0, 0, 0.5, 0.5]),
-        ((8, 5), {"shrink.epochs_without_dropout": 0}, [0.5] * 4),
-        ((8,), {}, [0.5] * 4),
-    ],
-)
-def test_with_a_label_for_each_token_dropout_begins_in_the_second_epoch(labels, settings, rates):
+@pytest.mark.parametrize(("epochs", "rates"), [(1, [0, 0, 0.5, 0.5]), (0, [0.5] * 4)])
+def test_dropout_begins_after_the_epochs_without_it(epochs, rates):
+    labels, settings = (8, 5), {"shrink.epochs_without_dropout": epochs}
     seen = []
 
     class Noted(nn.Dropout):
@@ -171,7 +131,7 @@ def test_with_a_label_for_each_token_dropout_begins_in_the_second_epoch(labels, 
 
 
 def test_gradients_are_clipped(steps):
-    for settings in ({}, {"shrink.clip_norm": 1e-3}):
+    for settings in ({"shrink.clip_norm": None}, {"shrink.clip_norm": 1e-3}):
         shrink(mlp(8, 32, 3), blobs(32), settings=settings)
     free, clipped = (each["grad"].norm() for each in steps)
     assert clipped <= 1e-3 < free
@@ -219,11 +179,3 @@ def test_after_a_short_training_the_statistics_are_those_of_the_final_weights():
     first, norm, *_ = shrink(model, train).model
     features = first(torch.cat([inputs for inputs, _ in train]))
     torch.testing.assert_close(norm.running_mean, features.mean(dim=0))
-
-
-@pytest.mark.parametrize(("positions", "rate"), [(1, 2e-4), (4, 4e-4), (25, 6e-4)])
-def test_the_rate_grows_with_the_root_of_an_examples_labels(positions, rate):
-    model = nn.Sequential(nn.Conv1d(300, 300, 1), nn.ReLU(), nn.Conv1d(300, 3, 1))
-    train = [(torch.randn(8, 300, positions), torch.randint(3, (8, positions)))]
-    shrink(model, train, epochs=1, out="run")
-    assert read_json("run/run.json")["recipe"]["shrink"]["lr"] == pytest.approx(rate)
