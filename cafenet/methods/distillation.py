@@ -82,8 +82,10 @@ class Teacher:
         blocks = [each for each in self._blocks if each.block in of_blocks]
         with noted_outputs(student, blocks) as own_states:
             (loss, outputs), features = self._forward(student, batch, seed)
-        if self._settings.distill_on == "behind" and not is_behind(
-            loss, self._task.original_loss, self._settings.behind_ratio
+        if (
+            self._settings.distill < 1
+            and self._settings.distill_on == "behind"
+            and not is_behind(loss, self._task.original_loss, self._settings.behind_ratio)
         ):
             return loss
         if blocks:

@@ -244,7 +244,8 @@ class ShrinkSettings(ScheduleSettings):
     epochs_without_dropout: int = Field(default=0, ge=0, le=MAX_EPOCHS)
     """The first epochs, in which dropout and stochastic depth are off."""
     distill: float = Field(default=0.5, ge=0, le=1)
-    """Share of the loss that follows the original. With 0, the original is never run."""
+    """Share of the loss that follows the original. With 0 the original is never run, and with 1
+    every step follows it alone."""
     distill_on: Literal["all", "behind"] = "behind"
     """The steps that distil: all, or those while the student is behind the original."""
     behind_ratio: float = Field(default=3.0, ge=1)
