@@ -27,11 +27,11 @@ from cafenet.methods.widths.pipeline import Pipeline
 from cafenet.recipes.reading import Flat, flatten
 from cafenet.report.page import draw_report
 from cafenet.runs.folder import REPORT, RunFolder, default_out
-from cafenet.tasks.calls import BatchLoss
+from cafenet.tasks.calls import BatchLoss, Metric
 from cafenet.tasks.data_file import UserData
 from cafenet.tasks.images.loading import DataSource
 from cafenet.tasks.metrics import Evaluate
-from cafenet.tasks.objective import Metric, Objective
+from cafenet.tasks.objective import Objective
 from cafenet.zoo.network_files import load_network
 from cafenet.zoo.sources import ModelSource
 

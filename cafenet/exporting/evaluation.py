@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,21 +10,18 @@ import torch
 from torch import nn
 
 from cafenet.engine.hardware import Hardware
-from cafenet.errors import InputError, as_input_error
+from cafenet.errors import InputError
 from cafenet.exporting.export import Exportable
-from cafenet.exporting.formats import HALVES, Runner, open_export
+from cafenet.exporting.formats import Runner, open_export
 from cafenet.exporting.image_accuracy import accuracy_on_images
 from cafenet.runs.card import ModelCard
 from cafenet.runs.folder import RunFolder
-from cafenet.tasks.calls import Caller, forward_replaced, labels_of
 from cafenet.tasks.data_file import UserData, is_data_file, read_data_file
-from cafenet.tasks.head import Head, arrays_in
+from cafenet.tasks.dry_run import stored_evaluator
 from cafenet.tasks.loader import Loader
-from cafenet.tasks.metrics import Evaluator
-from cafenet.tasks.objective import guarded
 from cafenet.zoo.network_files import resizing_for
 from cafenet.zoo.sources import ModelSource
-from supernet.tensors import Inputs, tensors_in
+from supernet.tensors import Inputs
 
 
 class Score(NamedTuple):
@@ -87,15 +83,9 @@ def score_on_batches(
     # The user's own functions may call other methods of their own class.
     is_as_it_was = is_module and not card.input.resized_from
     model: Any = runner if is_as_it_was else _AtItsSize(runner, card)
-    facts, batches = card.outputs or {}, Loader(given.val, "data", device)
-    if batches.is_one_shot:
-        batches.hold()
+    batches = Loader(given.val, "data", device)
     with batches.borrowed():
-        caller = Caller(given.loss and guarded(given.loss), given.batch_loss)
-        if given.evaluate is None:
-            caller = _fitted(caller, model, batches.first, facts, is_module)
-        with _in_own_precision(model, caller, batches):
-            evaluator = Evaluator(batches, caller, given.metric, given.evaluate, model)
+        evaluator = stored_evaluator(model, batches, given, card.outputs or {})
         needs_its_loss = evaluator.is_default and evaluator.name != "accuracy"
         has_loss = is_module or given.loss or given.batch_loss
         if needs_its_loss and (card.signature or {}).get("kwargs") and not has_loss:
@@ -105,18 +95,6 @@ def score_on_batches(
         _warn_of_omitted(card.own_functions, given, needs_its_loss)
         is_accuracy = evaluator.is_default and not needs_its_loss
         return Score(evaluator(model), evaluator.name, is_accuracy, f"{len(batches)} batches")
-
-
-def _in_own_precision(
-    model: nn.Module, caller: Caller, batches: Loader
-) -> AbstractContextManager[None]:
-    """An evaluator tries the first batch in fp32, which a 16-bit model does not take."""
-    if not any(each.dtype in HALVES for each in tensors_in(batches.first)):
-        return nullcontext()
-    forward = model.forward
-    return forward_replaced(
-        model, lambda *_, **__: caller.inputs(model, batches.first).feed(forward)
-    )
 
 
 def _warn_of_omitted(own: list[str], given: UserData, is_a_loss: bool) -> None:
@@ -132,24 +110,3 @@ def _warn_of_omitted(own: list[str], given: UserData, is_a_loss: bool) -> None:
             "or this figure may not be comparable.",
             stacklevel=5,
         )
-
-
-@torch.no_grad()
-def _fitted(
-    caller: Caller, model: nn.Module, batch: Any, facts: dict[str, Any], is_module: bool
-) -> Caller:
-    """`shrink` finds the output that answers the labels by its gradient, which no file has."""
-    needs_train_mode = bool(is_module and caller.batch_loss and facts.get("needs_train_mode"))
-    caller = replace(caller, needs_train_mode=needs_train_mode)
-    with as_input_error("The model fails on the first batch", Exception):
-        outputs = caller.outputs(caller.eval_mode(model), batch)
-    read = [index == facts.get("head") for index in range(len(arrays_in(outputs)))]
-    head = Head.find(outputs, labels_of(batch), read)
-    stored = tuple(facts.get("class_dims", ()))
-    caller = replace(caller, head=replace(head, class_dims=stored or head.class_dims))
-    if caller.loss:
-        with suppress(Exception):
-            caller.forward(model, batch)
-            return caller
-        return replace(caller, loss_takes_logits=True)
-    return caller

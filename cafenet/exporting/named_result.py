@@ -15,8 +15,8 @@ from cafenet.methods.shrinking.named import Named
 from cafenet.runs.card import ModelCard
 from cafenet.runs.folder import REPORT, RESULT, RunFolder
 from cafenet.runs.tensor_files import load_tensors, save_tensors
+from cafenet.tasks.batch import upcast
 from cafenet.tasks.loader import Loader
-from cafenet.tasks.objective import upcast
 from cafenet.tasks.task import Task
 from supernet.tensors import device_of, throwaway
 
@@ -27,7 +27,7 @@ def check_test_set(named: Named, task: Task) -> None:
         batch = Loader(named.data.test, "test", device_of(task.model)).first
         if named.data.evaluate is None:
             with as_input_error("The model fails on `test`", Exception), torch.no_grad():
-                task.caller.outputs(task.caller.eval_mode(throwaway(task.model)), upcast(batch))
+                task.caller.result(task.eval_mode(throwaway(task.model)), upcast(batch))
 
 
 def complete(

@@ -55,23 +55,18 @@ class ExportableResult(ShrinkResult):
 def exportable(result: ShrinkResult, shrinker: Shrinker, named: Named | None) -> ExportableResult:
     """A run folder gets the same examples and cards, so that it can be exported later."""
     task, writer, example = shrinker.descent.task, shrinker.writer, shrinker.example
-    calls = example_calls(example, (task.caller.inputs(task.model, each) for each in task.sample))
+    calls = example_calls(example, (task.inputs(task.model, each) for each in task.calibration))
     if writer:
         writer.save_examples(calls)
     caller = task.caller
-    outputs = {
-        "head": caller.head.index,
-        "class_dims": list(caller.head.class_dims),
-        "needs_train_mode": caller.needs_train_mode,
-    }
     own = {
-        "metric": not task.evaluator.is_default,
+        "metric": task.has_own_metric,
         "loss": caller.loss,
         "batch_loss": caller.batch_loss,
     }
     card = ModelCard(
         **card_of(shrinker.original, example) | (named.card if named else {}),
-        outputs=outputs,
+        outputs=task.facts(),
         own_functions=[name for name in own if own[name]],
     )
     cards = {

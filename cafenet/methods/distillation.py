@@ -16,8 +16,7 @@ from torch import nn
 from cafenet.engine.steps import Step
 from cafenet.recipes.schema import ShrinkSettings
 from cafenet.seeding import seeded
-from cafenet.tasks.batch import Batch, Forward
-from cafenet.tasks.calls import labels_of
+from cafenet.tasks.batch import Batch, Forward, labels_of
 from cafenet.tasks.distillation import block_loss, distillation_loss, feature_loss
 from cafenet.tasks.example_cache import ExampleCache, Results
 from cafenet.tasks.task import Task
@@ -53,7 +52,7 @@ def distilled(
 class Teacher:
     def __init__(self, original: Supernet, task: Task, settings: ShrinkSettings) -> None:
         self._model, self._task, self._settings = original.model, task, settings
-        self._cache, self._head = ExampleCache(), task.caller.head
+        self._cache, self._head = ExampleCache(), task.outputs
         # Only a loss over classes has a known scale, against which the features' can be weighed.
         is_wanted = settings.feature_weight and self._head.class_dim is not None
         self._features = last_features(original, task.probes()[0]) if is_wanted else None
@@ -95,10 +94,10 @@ class Teacher:
             error = block_loss(own_states, states, of_blocks)
         else:
             with seeded(seed):
-                inputs = self._task.caller.inputs(self._model, batch)
+                inputs = self._task.inputs(self._model, batch)
             targets, *taught = self._cache.results(inputs, partial(self._taught, batch, seed))
         own, wanted = (
-            (self._head.of(outputs), *features),
+            (self._head.prediction(outputs), *features),
             (targets, *(f[..., kept] for f in taught)),
         )
         loss = distilled(loss, own, wanted, labels_of(batch), self._head.class_dim, self._settings)
@@ -109,7 +108,7 @@ class Teacher:
     @torch.no_grad()
     def _taught(self, batch: Batch, seed: int) -> list[torch.Tensor]:
         (_, outputs), features = self._forward(self._model, batch, seed)
-        return [self._head.of(outputs), *features]
+        return [self._head.prediction(outputs), *features]
 
     def _forward(
         self, model: nn.Module, batch: Batch, seed: int

@@ -33,7 +33,7 @@ def _shrink_plan(descent: Descent, baseline: bool) -> dict[str, Phase]:
     stages = stages_to_budget(settings, kept_share(descent.net, descent.constraints))
     own = min(stage_count(descent), _CUTS_WITHIN_A_DROP) if has_drop else stages
     cuts = max(0, own - done) + baseline * stages
-    sample, passes = len(task.sample), settings.refit_passes or 0
+    sample, passes = len(task.calibration), settings.refit_passes or 0
     plan = {"Measuring importance": Phase(cuts, sample * _IMPORTANCE)}
     plan |= {"Refitting": Phase(cuts, sample * (_REFIT + passes * _REFIT_PASS))} if passes else {}
     plan |= {"Measuring on val": Phase(max(0, own - done), _FORWARD * sample)} if has_drop else {}

@@ -37,7 +37,7 @@ _HIGHEST_RATE_BY_FAN_IN = 2e-3
 def choose_preset(net: Supernet, task: Task) -> tuple[str, str]:
     """Its name, and the reason as a clause."""
     flops = flops_by_operator(
-        net.model, task.caller.inputs(net.model, task.sample[0]).with_batch_size(2)
+        net.model, task.inputs(net.model, task.calibration[0]).with_batch_size(2)
     )
     share = sum(flops[name] for name in flops if "conv" in name) / max(1, sum(flops.values()))
     if share > 0.5:
@@ -108,9 +108,11 @@ def peak_rate(rate: float | str, original: nn.Module, kept: float) -> float:
 def _predicts_tokens(model: nn.Module, task: Task) -> bool:
     """Whether it has, at each position, as many classes as one of its embeddings has rows."""
     sizes = {each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)}
-    if not sizes or (dim := task.caller.head.class_dim) is None:
+    if not sizes or (dim := task.outputs.class_dim) is None:
         return False
-    logits = task.caller.head.of(task.forward(task.caller.eval_mode(model), task.sample[0]).outputs)
+    logits = task.outputs.prediction(
+        task.forward(task.eval_mode(model), task.calibration[0]).outputs
+    )
     return logits.ndim > 2 and logits.shape[dim] in sizes
 
 

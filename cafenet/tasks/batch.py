@@ -1,9 +1,21 @@
-"""A batch, and what a model makes of it."""
+"""Batches: their labels, their values, and what a model makes of one."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import torch
+
+from cafenet.errors import InputError
+from supernet.tensors import map_tensors, tensors_in
+
+IGNORED_LABEL = -100
+
+_MOST_SCALE_RATIO = 8
+_DARKEST = 16
+_LEAST_VALUES = 256
+_COMPARED_LABELS = 64
 
 Batch = Any
 Model = Callable[..., Any]
@@ -14,3 +26,120 @@ Shard = tuple[int, int]
 class Forward(NamedTuple):
     loss: torch.Tensor
     outputs: Any
+
+
+def labels_of(batch: Batch) -> Any:
+    if isinstance(batch, Mapping):
+        return batch.get("labels")
+    return batch[1] if isinstance(batch, tuple | list) and len(batch) == 2 else None
+
+
+def bytes_in(tree: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(tree))
+
+
+def shapes_in(tree: Any) -> list[tuple[int, ...]]:
+    return [tuple(tensor.shape) for tensor in tensors_in(tree)]
+
+
+def cloned(tree: Any) -> Any:
+    return map_tensors(torch.clone, tree)
+
+
+def upcast(tree: Any) -> Any:
+    """With fp32 in place of 16-bit floats."""
+    halves = (torch.bfloat16, torch.float16)
+    return map_tensors(lambda each: each.float() if each.dtype in halves else each, tree)
+
+
+def label_variety(batches: Sequence[Batch]) -> float | None:
+    """How much the labels differ within a batch, as a share of how much they differ in all.
+
+    It is about 1 for shuffled data, and near 0 for sorted data. It is None unless each example
+    has one label, and some of them differ.
+    """
+    parts = list(map(labels_of, batches))
+    if not all(torch.is_tensor(each) and each.ndim and each.numel() == len(each) for each in parts):
+        return None
+    parts = [
+        each.flatten()[:: len(each) // _COMPARED_LABELS + 1] for each in parts if len(each) > 1
+    ]
+
+    def difference(labels: torch.Tensor) -> float:
+        if labels.is_floating_point():
+            return float(labels.float().var())
+        counts = labels.long().unique(return_counts=True)[1]
+        return 1 - int((counts * (counts - 1)).sum()) / (len(labels) * (len(labels) - 1))
+
+    overall = difference(torch.cat(parts).cpu()) if parts else 0
+    return sum(difference(each.cpu()) for each in parts) / len(parts) / overall if overall else None
+
+
+def is_mixable(batch: Batch) -> bool:
+    """Whether it holds nothing but tensors with a row for each example."""
+    parts = list(batch.values()) if isinstance(batch, Mapping) else batch
+    are_rows = isinstance(parts, tuple | list) and all(
+        torch.is_tensor(each) and each.ndim and each.layout == torch.strided for each in parts
+    )
+    return are_rows and len({len(each) for each in parts}) == 1
+
+
+def mixed(batches: Iterable[Batch], window: int, generator: torch.Generator) -> Iterator[Batch]:
+    """Batches of the same sizes, among which the examples of each `window` are dealt anew."""
+
+    def form(batch: Batch) -> str:
+        keys = list(batch) if isinstance(batch, Mapping) else ()
+        return str((keys, [each[1:] for each in shapes_in(batch)])) if is_mixable(batch) else ""
+
+    remaining = iter(batches)
+    while held := sorted(islice(remaining, window), key=form):
+        for key, group in groupby(held, form):
+            alike = list(group)
+            yield from _dealt(alike, generator) if key else alike
+
+
+def _dealt(batches: list[Batch], generator: torch.Generator) -> Iterator[Batch]:
+    sizes = [len(tensors_in(each)[0]) for each in batches]
+    whole = joined(batches)
+    for rows in torch.randperm(sum(sizes), generator=generator).split(sizes):
+        yield map_tensors(lambda each: each[rows], whole)  # noqa: B023
+
+
+def joined(trees: Sequence[Any]) -> Any:
+    """One tree whose tensors hold the examples of all."""
+    columns = zip(*map(tensors_in, trees), strict=True)
+    tensors = (torch.cat(each) if each[0].ndim else torch.stack(each) for each in columns)
+    return map_tensors(lambda _: next(tensors), trees[0])
+
+
+def value_range(inputs: torch.Tensor) -> str:
+    kind = str(inputs.dtype).removeprefix("torch.")
+    form = ".3g" if inputs.is_floating_point() else "d"
+    return f"{kind} from {inputs.min().item():{form}} to {inputs.max().item():{form}}"
+
+
+def check_values(batches: Mapping[str, torch.Tensor]) -> None:
+    """Look for inputs that cannot be meant. `batches` has those of each split, by its name."""
+    scales = {}
+    for split, inputs in batches.items():
+        if not inputs.isfinite().all():
+            raise InputError(f"The inputs of {split} have values that are NaN or infinite.")
+        if inputs.numel() > 1 and inputs.min() == inputs.max():
+            warnings.warn(f"A batch of {split} is constant: {value_range(inputs)}.", stacklevel=2)
+        else:
+            scales[split] = inputs.float().square().mean().sqrt().item()
+            if inputs.dtype == torch.uint8 and inputs.ndim > 2 and inputs.max() <= _DARKEST:
+                warnings.warn(
+                    f"A batch of {split} is nearly black: {value_range(inputs)}. 12-bit colour "
+                    "pictures are read so; scale them to the whole range.",
+                    stacklevel=2,
+                )
+    large = [
+        inputs for inputs in map(batches.__getitem__, scales) if inputs.numel() >= _LEAST_VALUES
+    ]
+    # Normalised inputs reach far below zero, and raw ones not at all.
+    is_centred = any(inputs.min() < -0.25 * inputs.max() for inputs in large)
+    is_shifted = is_centred and any(inputs.min() >= 0 for inputs in large)
+    if is_shifted or (scales and max(scales.values()) > _MOST_SCALE_RATIO * min(scales.values())):
+        ranges = "; ".join(f"{split} has {value_range(batches[split])}" for split in scales)
+        warnings.warn(f"The splits are on different scales: {ranges}.", stacklevel=2)

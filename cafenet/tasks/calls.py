@@ -1,72 +1,72 @@
 """How a batch reaches a model: as a pair, as a mapping, or through the user's `batch_loss`."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+import copy
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.dropout import _DropoutNd
 
 from cafenet.errors import InputError
-from cafenet.tasks.batch import Batch, Forward
-from cafenet.tasks.head import Head, arrays_in, field_of
-from cafenet.tasks.objective import Metric, Objective
-from supernet.tensors import Inputs, map_tensors, tensors_in
+from cafenet.tasks.batch import (
+    IGNORED_LABEL,
+    Batch,
+    Forward,
+    Model,
+    cloned,
+    labels_of,
+    shapes_in,
+    upcast,
+)
+from cafenet.tasks.outputs import Outputs, arrays_in, class_dims, field_of
+from supernet.routes import Route, routed
+from supernet.tensors import Inputs, tensors_in
 
-IGNORED_LABEL = -100
+_AUXILIARY_WEIGHT = 0.4
 
 BatchLoss = Callable[[Any, Batch], torch.Tensor]
+Metric = Callable[[Any, Any], Any]
+"""From a model's outputs and the labels to one number. A loss has the same form."""
 
 
 class _Called(BaseException):
     """Ends `batch_loss` at its first call of the model. No `except Exception` can swallow it."""
 
 
-def labels_of(batch: Batch) -> Any:
-    if isinstance(batch, Mapping):
-        return batch.get("labels")
-    return batch[1] if isinstance(batch, tuple | list) and len(batch) == 2 else None
-
-
 @dataclass(frozen=True)
 class Caller:
-    """All but the first two fields are found out by trying, in `trying.py`."""
+    """The dry run finds out `outputs`, `loss_takes_prediction` and `augments`."""
 
     loss: Metric | None
     batch_loss: BatchLoss | None
-    head: Head = field(default_factory=Head)
-    needs_train_mode: bool = False
-    resting: frozenset[type] = frozenset()
-    """The kinds of module that stay in eval mode even so, beside norms and dropout."""
-    loss_takes_logits: bool = False
+    outputs: Outputs = field(default_factory=Outputs)
+    loss_takes_prediction: bool = False
+    """Whether it fails on the object that holds the prediction."""
     augments: bool = False
     """Whether `batch_loss` changes the inputs at random, so that no metric may go through it."""
+    label_smoothing: float = 0.0
 
-    def eval_mode(self, model: nn.Module) -> nn.Module:
-        """In eval mode, or as near to it as `batch_loss` allows."""
-        model.train(self.needs_train_mode)
-        for module in model.modules():
-            if isinstance(module, _NormBase | _DropoutNd):
-                module.eval()
-            elif type(module) in self.resting:
-                module.training = False
-        return model
+    def metric_mode(self, model: nn.Module) -> nn.Module:
+        """Eval mode itself, unless `batch_loss` fails in it."""
+        fails = self.batch_loss and not self.outputs.in_eval_mode
+        return self.outputs.eval_mode(model) if fails else model.eval()
 
-    def inputs(self, model: nn.Module, batch: Batch) -> Inputs:
-        """What the model is given for `batch`."""
+    def inputs(self, model: Model, batch: Batch) -> Inputs:
+        """What the model is given for `batch`, in its first call."""
         if not self.batch_loss:
             return _plain_inputs(batch)
         called: list[Inputs] = []
 
-        def stop(*args: Any, **kwargs: Any) -> None:
+        def stop(forward: Model, /, *args: Any, **kwargs: Any) -> None:
             called.append(Inputs(args, kwargs))
             raise _Called
 
-        with suppress(_Called), forward_replaced(model, stop):
-            self.batch_loss(model, _copied(batch))
+        with suppress(_Called):
+            self.loss_through(stop, model, batch)
         if not called:
             raise InputError(
                 "batch_loss(model, batch) must call the `model` that it is given, as model(...), "
@@ -74,72 +74,112 @@ class Caller:
             )
         return called[0]
 
-    def outputs(self, model: nn.Module, batch: Batch) -> Any:
+    def result(self, model: Model, batch: Batch) -> Any:
+        """What the model returns for `batch`, for a metric."""
         if self.batch_loss and not self.augments:
             return self.forward(model, batch).outputs
-        return _plain_inputs(_copied(batch)).feed(model)
+        return _plain_inputs(batch, cloned).feed(model)
 
-    def forward(self, model: Any, batch: Batch) -> Forward:
+    def forward(self, model: Model, batch: Batch) -> Forward:
+        """A batch serves several times, so the user's code, which may change it, gets a copy."""
         if not self.batch_loss:
-            outputs = self.outputs(model, batch)
-            return Forward(_zero_without_labels(self._loss_of(outputs, batch), batch), outputs)
-        forward, results = model.forward, []
+            result = _plain_inputs(batch, cloned).feed(model)
+            return Forward(_zero_without_labels(self._loss_of(result, batch), batch), result)
+        results = []
 
-        def noting(*args: Any, **kwargs: Any) -> Any:
+        def noting(forward: Model, /, *args: Any, **kwargs: Any) -> Any:
             results.append(forward(*args, **kwargs))
             return results[-1]
 
-        with forward_replaced(model, noting):
-            loss = self.batch_loss(model, _copied(batch))
-        return Forward(_zero_without_labels(loss, batch), results[0] if results else None)
+        loss = self.loss_through(noting, model, batch)
+        return Forward(loss, results[0] if results else None)
 
-    def _loss_of(self, outputs: Any, batch: Batch) -> torch.Tensor:
-        labels = labels_of(batch)
+    def loss_through(self, route: Route, model: Model, batch: Batch) -> torch.Tensor:
+        """The loss, with `route(forward, ...)` in place of each call of the model."""
+        if not (self.batch_loss and isinstance(model, nn.Module)):
+            if not self.batch_loss:
+                return self.forward(partial(route, model), batch).loss
+            return _zero_without_labels(
+                self.batch_loss(partial(route, model), cloned(batch)), batch
+            )
+        forward = model.forward  # With any route that it has already.
+        with routed(model, lambda _, /, *args, **kwargs: route(forward, *args, **kwargs)):
+            return _zero_without_labels(self.batch_loss(model, cloned(batch)), batch)
+
+    def _loss_of(self, result: Any, batch: Batch) -> torch.Tensor:
+        labels, outputs = labels_of(batch), self.outputs
         if self.loss:
             if labels is None:
                 raise InputError(
                     'loss(outputs, labels) needs "labels" in each batch. Or give batch_loss=.'
                 )
-            return self.loss(
-                self.head.of(outputs) if self.loss_takes_logits else outputs, _copied(labels)
-            )
-        if isinstance(batch, Mapping) and (returned := _returned_loss(outputs)) is not None:
+            own = outputs.prediction(result) if self.loss_takes_prediction else result
+            return self.loss(own, cloned(labels))
+        if isinstance(batch, Mapping) and (returned := _returned_loss(result)) is not None:
             return returned
-        dims = arrays_in(outputs) and self.head.after(outputs, labels).class_dims
-        if not dims:
-            shapes = [
-                [tuple(each.shape) for each in tensors_in(tree)[:3]] for tree in (outputs, labels)
-            ]
-            raise InputError(
-                f"No loss is known for outputs of shape {shapes[0]} and labels of shape "
-                f"{shapes[1]}: the default needs class indices, or a mapping for which the model "
-                'returns one "loss". Give loss= or batch_loss=.'
-            )
-        logits = outputs if hasattr(outputs, "aux_logits") else self.head.of(outputs)
-        return Objective().loss(class_dim=dims[0])(logits, labels)
+        dim = outputs.class_dim
+        if dim is None:
+            if not (dims := arrays_in(result) and class_dims(outputs.prediction(result), labels)):
+                raise InputError(
+                    f"No loss is known for outputs of shape {shapes_in(result)[:3]} and labels of "
+                    f"shape {shapes_in(labels)[:3]}: the default needs class indices, or a mapping "
+                    'for which the model returns one "loss". Give loss= or batch_loss=.'
+                )
+            dim = dims[-1 if isinstance(batch, Mapping) else 0]
+        loss = self._cross_entropy(outputs.logits(result), labels, dim)
+        if (auxiliary := getattr(result, "aux_logits", None)) is None:
+            return loss
+        return loss + _AUXILIARY_WEIGHT * self._cross_entropy(auxiliary, labels, dim)
+
+    def _cross_entropy(self, logits: torch.Tensor, labels: torch.Tensor, dim: int) -> torch.Tensor:
+        logits = logits if dim == 1 else logits.movedim(dim, 1)
+        targets = labels if labels.is_floating_point() else labels.long()
+        return F.cross_entropy(upcast(logits), targets, label_smoothing=self.label_smoothing)
 
 
-def _returned_loss(outputs: Any) -> torch.Tensor | None:
+def guarded(function: Metric) -> Metric:
+    """A user's function gets fp32 outside autocast, and a module also follows the device."""
+    own = detached_copy(function) if isinstance(function, nn.Module) else function
+    placed_on = None
+
+    def call(outputs: Any, labels: Any) -> Any:
+        nonlocal placed_on
+        device = tensors_in(outputs)[0].device
+        if isinstance(own, nn.Module) and device != placed_on:
+            own.to(placed_on := device)
+        with torch.autocast(device.type, enabled=False):
+            return own(upcast(outputs), labels)
+
+    return call
+
+
+def detached_copy(function: Any) -> Any:
+    """One that served in training may still hold a value with a graph, which cannot be copied."""
+    parts = function.modules() if isinstance(function, nn.Module) else [function]
+    held = tensors_in([getattr(each, "__dict__", {}) for each in parts])
+    return copy.deepcopy(function, {id(t): t.detach().clone() for t in held if not t.is_leaf})
+
+
+def _returned_loss(result: Any) -> torch.Tensor | None:
     """Its `loss`, or else a scalar that comes first. Several named ones need the user's sum."""
-    if torch.is_tensor(named := field_of(outputs, "loss")):
+    if torch.is_tensor(named := field_of(result, "loss")):
         return named
-    are_scalars = [not each.ndim for each in tensors_in(outputs)]
-    is_clear = are_scalars[:1] == [True] and (sum(are_scalars) == 1 or isinstance(outputs, tuple))
-    return tensors_in(outputs)[0] if is_clear else None
+    are_scalars = [not each.ndim for each in tensors_in(result)]
+    is_clear = are_scalars[:1] == [True] and (sum(are_scalars) == 1 or isinstance(result, tuple))
+    return tensors_in(result)[0] if is_clear else None
 
 
 def _zero_without_labels(loss: Any, batch: Batch) -> Any:
     """A batch in which no token happens to be masked has a mean of nothing, which is NaN."""
     labels = labels_of(batch)
     if torch.is_tensor(loss) and torch.is_tensor(labels) and labels.dtype == torch.long:
-        return loss.where((labels != IGNORED_LABEL).any() | ~loss.isnan(), 0)
+        return loss.where((labels != IGNORED_LABEL).any() | (loss == loss), 0)
     return loss
 
 
-def _plain_inputs(batch: Batch) -> Inputs:
-    if isinstance(batch, Mapping):
-        return Inputs.of(batch)
-    if not (isinstance(batch, tuple | list) and len(batch) == 2):
+def _plain_inputs(batch: Batch, change: Callable[[Any], Any] = lambda tree: tree) -> Inputs:
+    is_mapping = isinstance(batch, Mapping)
+    if not (is_mapping or (isinstance(batch, tuple | list) and len(batch) == 2)):
         kind = (
             f"has {len(batch)} parts"
             if isinstance(batch, tuple | list)
@@ -149,25 +189,8 @@ def _plain_inputs(batch: Batch) -> Inputs:
             f"A batch {kind}, and is neither (inputs, labels) nor a mapping. Say what to do with "
             "it: batch_loss=lambda model, batch: ..."
         )
-    if getattr(batch[1], "ndim", 1) == 0 or isinstance(batch[1], int | float):
+    if getattr(labels := labels_of(batch), "ndim", 1) == 0 or isinstance(labels, int | float):
         raise InputError(
             "A batch has a single label, so these are examples. Put them in a DataLoader."
         )
-    return Inputs((batch[0],), {})
-
-
-def _copied(batch: Batch) -> Batch:
-    """A batch serves several times, and a model or a loss may change it in place."""
-    return map_tensors(torch.clone, batch)
-
-
-@contextmanager
-def forward_replaced(model: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """A hook would miss a direct call of `model.forward`."""
-    own = vars(model).get("forward")
-    vars(model)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(model)["forward"]
-        vars(model).update({"forward": own} if own else {})
+    return Inputs((), change(dict(batch))) if is_mapping else Inputs((change(batch[0]),), {})

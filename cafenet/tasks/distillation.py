@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from cafenet.tasks.objective import upcast
+from cafenet.tasks.batch import upcast
 
 # A language model's logits are its largest tensor, and the divergence makes several more.
 _MOST_LOGITS = 1 << 23

@@ -1,157 +1,245 @@
-"""Try the user's batches and loss on a copy of the model, to learn how they fit, or to refuse."""
+"""Try every part of the user's task on a copy of the model, to learn how they fit, or to refuse."""
 
 import math
+import time
 import warnings
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from typing import Any
+from itertools import islice
+from statistics import fmean
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import nn
 
 from cafenet.errors import InputError, as_input_error
 from cafenet.seeding import seeded
-from cafenet.tasks.batch import Batch
-from cafenet.tasks.calls import Caller, forward_replaced, labels_of
-from cafenet.tasks.head import Head, arrays_in
-from supernet.tensors import Inputs, map_tensors, tensors_in
+from cafenet.tasks.batch import IGNORED_LABEL, Batch, check_values, cloned, labels_of, upcast
+from cafenet.tasks.calls import Caller, guarded
+from cafenet.tasks.data_file import UserData
+from cafenet.tasks.loader import Loader, is_past
+from cafenet.tasks.meaning import (
+    DRAWS,
+    described,
+    failing_on,
+    fitted_caller,
+    require_finite,
+    with_prediction,
+)
+from cafenet.tasks.metrics import Evaluator, damaged
+from cafenet.tasks.outputs import Outputs, arrays_in, class_dims, fitting_index
+from cafenet.tasks.task import Calibration, Task
+from supernet.tensors import Inputs, copied, named_tensors, tensors_in
 from supernet.tracing.tracer import BATCH
 
+__all__ = [
+    *("Signatures", "dry_run", "projected", "require_finite", "signatures"),
+    *("stored_evaluator", "with_direction", "working_copy"),
+]
 
-def fitted_caller(caller: Caller, model: nn.Module, first: Batch) -> Caller:
-    """Every parameter of `model` must require a gradient."""
-    try:
-        head = _tried(caller, model, first)
-    except InputError as error:
-        # A detector returns its losses only in train mode, and torch's losses take no mapping.
-        caller = replace(
-            caller, needs_train_mode=bool(caller.batch_loss), loss_takes_logits=bool(caller.loss)
+_BATCHES_TRIED_IN_A_HURRY = 4
+_PROJECTIONS = 4
+_HALVES = (torch.float16, torch.bfloat16)
+
+T = TypeVar("T")
+Signatures = dict[str, list[float] | None]
+
+
+class Ranks(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    def gathered(self, own: T) -> list[T]: ...
+
+
+def dry_run(
+    model: nn.Module,
+    train: Loader,
+    val: Loader,
+    given: UserData,
+    *,
+    calibration_examples: int,
+    seed: int,
+    is_trained: bool,
+    trains: bool,
+    deadline: float | None,
+    ranks: Ranks,
+) -> Task:
+    """`given` has the user's functions. `deadline` (a `perf_counter`) ends the calibration."""
+    given.check()
+    _check_model(model, trains)
+    _prepare_loaders(train, val, None if trains else calibration_examples or 1, deadline)
+    if _is_sharded(val, ranks) and not given.evaluate:
+        raise InputError(
+            "The ranks get different batches of `val`, so none would measure the whole set. Give "
+            "it no DistributedSampler, or give evaluate=."
         )
-        try:
-            head = _tried(caller, model, first)
-        except InputError as again:
-            raise (again if caller.batch_loss else error) from error.__cause__
-    if caller.needs_train_mode:
-        caller = replace(caller, resting=_shape_keeping_kinds(caller, model, first))
-    drawn = []
-    for seed in range(8 if caller.batch_loss else 1):
-        with seeded(seed):
-            drawn.append(caller.inputs(model, first))
-    _check_batch_dimension(drawn[0], labels_of(first))
-    return replace(
-        caller, head=head, augments=not all(_are_equal(drawn[0], each) for each in drawn[1:])
+    own, first = working_copy(model, train.device), upcast(train.first)
+    for parameter in own.parameters():
+        parameter.requires_grad_(parameter.is_floating_point())
+    caller = Caller(given.loss and guarded(given.loss), given.batch_loss)
+    caller = fitted_caller(caller, own, _with_labels(train), trains)
+    caller = replace(caller, augments=_augments(caller, caller.outputs.eval_mode(own), first))
+    example = caller.inputs(own, first)
+    _check_batch_dimension(example, labels_of(first))
+    count = math.ceil((calibration_examples or 1) / example.batch_size())
+    calibration = Calibration(train, count, seed, deadline)
+    caller, loss = _tried_on_more(caller, own, calibration)
+    # Each rank has had other batches to judge by.
+    caller = replace(caller, outputs=ranks.gathered(caller.outputs)[0])
+    _warn_of_idle_heads(own, example)
+
+    evaluator = Evaluator(val, caller, given.metric, given.evaluate)
+    if caller.augments and (given.metric is not None or evaluator.is_accuracy):
+        warnings.warn(
+            "batch_loss changes the inputs at random, so the metric calls the model without "
+            "it. If the inputs need its other steps, give evaluate=.",
+            stacklevel=2,
+        )
+    is_sharded, has_time_limit = _is_sharded(train, ranks), deadline is not None
+    task = Task(train, own, caller, evaluator, calibration, is_sharded, has_time_limit, loss)
+    task = replace(
+        task, dtype=next((p.dtype for p in model.parameters() if p.dtype in _HALVES), None)
+    )
+    if trains:
+        _check_training(task, ranks)
+    if is_trained or task.has_own_metric:
+        metric = ranks.gathered(task.evaluate(working_copy(model, train.device, widened=False)))[0]
+        if is_trained:
+            task = replace(
+                task, original_metric=require_finite(metric, "The original's metric on `val`")
+            )
+        _check_evaluate_uses_its_model(task, metric)
+    task = _directed(task, ranks)
+    task.eval_mode(own)
+    return task
+
+
+def working_copy(model: nn.Module, device: torch.device, widened: bool = True) -> nn.Module:
+    """A copy to run at will: even a forward pass may change weights, as `max_norm` does."""
+    own = copied(model).to(device)
+    return own.float() if widened and any(p.dtype in _HALVES for p in own.parameters()) else own
+
+
+# The model and the loaders
+
+
+def _check_model(model: nn.Module, trains: bool) -> None:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model must be an nn.Module, not a {type(model).__name__}.")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise InputError("The model has lazy layers without a size. Run it once on an example.")
+    if absent := [name for name, tensor in named_tensors(model).items() if tensor.is_meta]:
+        raise InputError(
+            f"{absent[0]} is on the meta device, as offloaded weights are, so it has no values. "
+            "Load the whole model, without a device_map."
+        )
+    if trains and not any(each.requires_grad for each in model.parameters()):
+        raise InputError("No parameter has requires_grad, so nothing can train. Give epochs=0.")
+
+
+def _prepare_loaders(
+    train: Loader, val: Loader, enough_examples: int | None, deadline: float | None
+) -> None:
+    now = time.perf_counter()
+    allowed = None if deadline is None else max(deadline - now, 0.5)
+    if train.is_one_shot:
+        train.hold(enough_examples, allowed and now + allowed / 2)
+    # It is read at least twice, so a `val` that takes so long could never keep the time limit.
+    too_late = allowed and now + 4 * allowed
+    if val.is_one_shot:
+        val.hold(deadline=too_late, whole=True)
+    elif too_late and val.stated_length is None:
+        val.counted(too_late)
+    firsts = {f"`{each.name}`": each.plain_tensors()[:1] for each in (train, val)}
+    # Other integers are tokens or indices, which have no scale.
+    check_values(
+        {
+            name: own[0]
+            for name, own in firsts.items()
+            if own and (own[0].is_floating_point() or own[0].dtype == torch.uint8)
+        }
     )
 
 
-@torch.no_grad()
-def checked_on(
-    caller: Caller, model: nn.Module, batches: Iterable[Batch]
-) -> tuple[Caller, list[float]]:
-    """More batches may fail, or may tell where the classes are. Also gives their losses."""
-    losses = []
-    for batch in batches:
-        with as_input_error(f"The model or its loss fails on {_described(batch)}", Exception):
-            loss, outputs = caller.forward(caller.eval_mode(model), batch)
-        losses.append(require_finite(loss, f"The loss on {_described(batch)}"))
-        caller = replace(caller, head=caller.head.after(outputs, labels_of(batch)))
-    if len(caller.head.class_dims) > 1 and not (caller.loss or caller.batch_loss):
+def _is_sharded(loader: Loader, ranks: Ranks) -> bool:
+    """Whether the ranks get different batches from the same seed, as from a DistributedSampler."""
+    if loader.is_sharded and loader.name == "train":
+        return True
+    fingerprints = set(ranks.gathered(loader.fingerprint)) if ranks.size > 1 else ()
+    return len(fingerprints) > 1 or (None in fingerprints and loader.name == "train")
+
+
+def _check_training(task: Task, ranks: Ranks) -> None:
+    counts = set(ranks.gathered(task.batches_per_epoch(ranks.size)))
+    if len(counts) > 1 or 0 in counts:
         raise InputError(
-            "The outputs have as many positions as classes, so it is not clear which dimension "
-            "holds the classes. Give loss=."
+            f"Each rank needs as many batches of `train`, and at least one, but they get {counts}."
         )
-    return caller, losses
-
-
-@torch.no_grad()
-def warn_of_idle_heads(model: nn.Module, example: Inputs) -> None:
-    """A detector's later heads cost by the region, and the regions of `example` are counted."""
-    if not example.is_listed():
-        return
-    names, idle = {module: name for name, module in model.named_modules()}, []
-
-    def note(layer: nn.Module, args: Any, result: torch.Tensor) -> None:
-        if not result.numel():
-            idle.append(names[layer])
-
-    with ExitStack() as hooks, as_input_error("The model fails in eval mode", Exception), seeded(0):
-        for layer in (each for each in names if isinstance(each, nn.Linear | nn.Conv2d)):
-            hooks.enter_context(layer.register_forward_hook(note))
-        example.with_batch_size(BATCH).map(torch.clone).feed(model.eval())
-    if idle:
+    if task.is_sorted:
         warnings.warn(
-            f"The first images of `train` give {idle[0]} no region to work on, so FLOPs and "
-            "latency leave out its head. Put typical images first, or budget the parameters.",
-            stacklevel=2,
+            "`train` is sorted by its labels, and its batches cannot be mixed, so training may "
+            "favour the last of them. Shuffle it.",
+            stacklevel=3,
         )
 
 
-def require_finite(value: Any, what: str) -> float:
-    if not math.isfinite(value):
-        raise InputError(f"{what} is {'NaN' if math.isnan(value) else 'infinite'}.")
-    return float(value)
+# The loss
 
 
-def _tried(caller: Caller, model: nn.Module, batch: Batch) -> Head:
-    forward = model.forward
+def _with_labels(train: Loader) -> Batch:
+    """The first batch, unless all of its labels happen to be masked."""
 
-    def aliased(*args: Any, **kwargs: Any) -> Any:
-        """Only the loss reads these views, so their gradients tell which outputs it reads."""
-        return map_tensors(lambda each: each.view_as(each), forward(*args, **kwargs))
+    def is_masked(batch: Batch) -> bool:
+        labels = labels_of(batch)
+        return (
+            torch.is_tensor(labels)
+            and labels.dtype == torch.long
+            and bool(labels.eq(IGNORED_LABEL).all())
+        )
 
-    with (
-        as_input_error(f"The model or its loss fails on {_described(batch)}", Exception),
-        seeded(0),
-    ):
-        caller.inputs(caller.eval_mode(model), batch)
-        with forward_replaced(model, aliased):
-            loss, outputs = caller.forward(model, batch)
-        if not torch.is_tensor(loss) or loss.ndim:
-            kind = (
-                f"tensor of shape {tuple(loss.shape)}"
-                if torch.is_tensor(loss)
-                else type(loss).__name__
-            )
-            raise InputError(f"The loss must be a scalar tensor, but is a {kind}.")
-        if not loss.requires_grad:
-            raise InputError(
-                "The loss has no gradient. It must not detach the outputs, or take their argmax."
-            )
-        require_finite(loss.detach(), f"The loss on {_described(batch)}")
-        read = [
-            each.requires_grad
-            and torch.autograd.grad(loss, each, retain_graph=True, allow_unused=True)[0] is not None
-            for each in arrays_in(outputs)
-        ]
-    head = Head.find(outputs, labels_of(batch), read)
-    # Where a model computes the loss of its tokens, the classes come last.
-    return replace(head, class_dims=head.class_dims[-1:]) if isinstance(batch, Mapping) else head
+    later = islice(train.epoch(), DRAWS) if is_masked(train.first) else ()
+    return upcast(next((each for each in later if not is_masked(each)), train.first))
+
+
+def _augments(caller: Caller, model: nn.Module, batch: Batch) -> bool:
+    drawn = []
+    for seed in range(DRAWS if caller.batch_loss else 0):
+        with seeded(seed):
+            drawn.append(caller.inputs(model, batch).tensors())
+    return not all(all(map(torch.equal, drawn[0], each)) for each in drawn[1:])
 
 
 @torch.no_grad()
-def _shape_keeping_kinds(caller: Caller, model: nn.Module, batch: Batch) -> frozenset[type]:
-    """Such modules compute no loss, so their train mode only adds noise, as stochastic depth."""
-    keeps: dict[type, bool] = {}
-
-    def note(module: nn.Module, args: tuple[Any, ...], result: Any) -> None:
-        shapes = [each.shape for each in (*args[:1], result) if torch.is_tensor(each) and each.ndim]
-        is_kept = len(shapes) == 2 and shapes[0] == shapes[1]
-        keeps[type(module)] = is_kept and keeps.get(type(module), True)
-
-    with ExitStack() as hooks, seeded(0):
-        for module in list(model.modules())[1:]:
-            if not isinstance(module, torch.jit.ScriptModule):
-                hooks.enter_context(module.register_forward_hook(note))
-        caller.forward(caller.eval_mode(model), batch)
-    return frozenset(kind for kind in keeps if keeps[kind])
-
-
-def _described(batch: Batch) -> str:
-    return f"a batch of `train`, of shapes {[tuple(each.shape) for each in tensors_in(batch)[:4]]}"
-
-
-def _are_equal(first: Inputs, second: Inputs) -> bool:
-    return all(map(torch.equal, first.tensors(), second.tensors()))
+def _tried_on_more(
+    caller: Caller, model: nn.Module, calibration: Calibration
+) -> tuple[Caller, float]:
+    """More batches may fail, or may tell where the classes are. Also gives the usual loss."""
+    usual, deadline, outputs = calibration.batches, calibration.deadline, caller.outputs
+    if deadline is not None:
+        usual = usual[:: math.ceil(len(usual) / _BATCHES_TRIED_IN_A_HURRY)]
+    # The default loss goes by the shapes, and a sequence may be as long as there are classes.
+    is_by_shape = not (caller.loss or caller.batch_loss or isinstance(usual[0], Mapping))
+    trying = replace(caller, outputs=replace(outputs, class_dim=None)) if is_by_shape else caller
+    losses, dims = list[float](), set[tuple[int, ...]]()
+    for batch in [*usual, *upcast(calibration.train.odd_batches())]:
+        with failing_on(batch), seeded(0):
+            loss, result = trying.forward(outputs.eval_mode(model), batch)
+        losses.append(require_finite(loss, f"The loss on {described(batch)}"))
+        if is_by_shape:
+            dims.add(class_dims(outputs.prediction(result), labels_of(batch)))
+        if is_past(deadline) and (not dims or min(map(len, dims)) == 1):
+            break
+    if is_by_shape:
+        dim, *others = min(dims, key=len)
+        if others:
+            raise InputError(
+                "The outputs have as many positions as classes, so it is not clear which "
+                "dimension holds the classes. Give loss=."
+            )
+        outputs = replace(outputs, kind="classes", class_dim=dim, shift=0)
+    return replace(caller, outputs=outputs), fmean(losses[: len(usual)])
 
 
 def _check_batch_dimension(inputs: Inputs, labels: Any) -> None:
@@ -164,3 +252,194 @@ def _check_batch_dimension(inputs: Inputs, labels: Any) -> None:
             "percent is not affected.",
             stacklevel=2,
         )
+
+
+@torch.no_grad()
+def _warn_of_idle_heads(model: nn.Module, example: Inputs) -> None:
+    """A detector's later heads cost by the region, and the regions of `example` are counted."""
+    if not example.is_listed():
+        return
+    names, idle = {module: name for name, module in model.named_modules()}, []
+
+    def note(layer: nn.Module, args: Any, result: torch.Tensor) -> None:
+        if not result.numel():
+            idle.append(names[layer])
+
+    with ExitStack() as hooks, as_input_error("The model fails in eval mode", Exception), seeded(0):
+        for layer in (each for each in names if isinstance(each, nn.Linear | nn.Conv2d)):
+            hooks.enter_context(layer.register_forward_hook(note))
+        cloned(example.with_batch_size(BATCH)).feed(model.eval())
+    if idle:
+        warnings.warn(
+            f"The first images of `train` give {idle[0]} no region to work on, so FLOPs and "
+            "latency leave out its head. Put typical images first, or budget the parameters.",
+            stacklevel=2,
+        )
+
+
+# The metric
+
+
+def with_direction(task: Task, trained: nn.Module, ranks: Ranks) -> Task:
+    """For a task that began with new weights, on which damage could show nothing."""
+    if not task.evaluator.evaluate:
+        return task
+    metric = ranks.gathered(task.evaluate(trained))[0]
+    measured = _directed(replace(task, model=trained, original_metric=metric), ranks)
+    return replace(task, higher_is_better=measured.higher_is_better)
+
+
+def _directed(task: Task, ranks: Ranks) -> Task:
+    """Which way the metric goes as the answers get worse. If nothing shows it, it falls."""
+    if not task.has_own_metric:
+        return task
+    own = task.evaluator.evaluate or task.evaluator.metric
+    higher = getattr(own, "higher_is_better", None)
+    if higher is None and task.outputs.kind != "values":
+        higher = ranks.gathered(_prefers_right_answers(task))[0]
+    if higher is None and task.original_metric is not None:
+        higher = _falls_with_damage(task, task.original_metric, ranks)
+    if higher is None and task.outputs.kind == "values":
+        higher = ranks.gathered(_prefers_right_answers(task))[0]
+    return replace(task, higher_is_better=higher is None or bool(higher))
+
+
+@torch.no_grad()
+def _prefers_right_answers(task: Task) -> bool | None:
+    """Whether a metric of outputs rates the labels themselves above wrong answers."""
+    outputs, batch = task.outputs, upcast(task.val.first)
+    if task.evaluator.evaluate or (labels := outputs.labels(batch)) is None:
+        return None
+    # It may fail on so few examples, or on labels that are nothing like the outputs.
+    with suppress(Exception), seeded(0), warnings.catch_warnings(action="ignore"):
+        result = task.caller.result(task.caller.metric_mode(task.model), batch)
+        real = outputs.prediction(result)
+        if outputs.class_dim is None:
+            right = labels.reshape(real.shape).to(real.dtype)
+            right = 8 * right - 4 if outputs.kind == "binary" else right
+            answers = [right, -right - (outputs.kind == "values")]
+        else:
+            classes, own = real.shape[outputs.class_dim], labels.unsqueeze(outputs.class_dim)
+            answers = [
+                torch.zeros_like(real).scatter(outputs.class_dim, each % classes, 8.0)
+                for each in (own, own + 1)
+            ]
+            if real.min() >= 0:
+                answers = [each.softmax(outputs.class_dim) for each in answers]
+        good, bad = (
+            float(task.evaluator.of([(with_prediction(result, real, each), batch)]))
+            for each in answers
+        )
+        return good > bad if good > bad or good < bad else None
+    return None
+
+
+def _falls_with_damage(task: Task, original: float, ranks: Ranks) -> bool | None:
+    wreck, is_worse = damaged(task.caller, task.model, task.calibration)
+    if not ranks.gathered(is_worse)[0]:
+        return None
+    value = math.nan
+    with suppress(InputError):  # A detector that finds nothing may have no mAP.
+        value = task.evaluate(wreck.to(task.dtype) if task.dtype else wreck)
+    if (value := ranks.gathered(value)[0]) == original and original:
+        raise _unmoved(task, original, "with shuffled weights")
+    return value < original if value < original or value > original else None
+
+
+class _Unusable(nn.Linear):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+def _check_evaluate_uses_its_model(task: Task, original: float) -> None:
+    """Damage shows this too, but only if the model has learnt something."""
+    if task.evaluator.evaluate:
+        value = None
+        with suppress(InputError), seeded(0):
+            value = task.evaluate(_Unusable(1, 1, device=task.train.device))
+        if value == original:
+            raise _unmoved(task, original, "that cannot be called")
+
+
+def _unmoved(task: Task, value: float, how: str) -> InputError:
+    what = "evaluate(model, batches)" if task.evaluator.evaluate else "metric(outputs, labels)"
+    return InputError(
+        f"{what} gives {value:.4g} for the original, and also for a model {how}. It must measure "
+        "what it is given, and not a model from an enclosing scope."
+    )
+
+
+# Stored runs
+
+
+@torch.no_grad()
+def stored_evaluator(
+    model: nn.Module, batches: Loader, given: UserData, facts: Mapping[str, Any]
+) -> Evaluator:
+    """`facts` is a card's `outputs`. It tells what gradients showed, which no file has."""
+    given.check()
+    if batches.is_one_shot:
+        batches.hold()
+    outputs, batch = Outputs.from_stored(facts), batches.first
+    if facts.get("needs_train_mode") and given.batch_loss:
+        outputs = replace(outputs, mode="train")
+    caller = Caller(given.loss and guarded(given.loss), given.batch_loss, outputs)
+    if given.evaluate is None:
+        with as_input_error("The model fails on the first batch", Exception):
+            caller = replace(caller, augments=_augments(caller, outputs.eval_mode(model), batch))
+            try:
+                result = caller.result(caller.metric_mode(model), batch)
+            except Exception:
+                if not caller.augments:
+                    raise
+                result = caller.forward(model, batch).outputs  # As a denoiser needs its noise.
+        caller = replace(caller, outputs=_by_shapes(outputs, facts, arrays_in(result), batch))
+        try:
+            _ = caller.loss and caller.forward(outputs.eval_mode(model), batch)
+        except Exception:
+            caller = replace(caller, loss_takes_prediction=True)
+    return Evaluator(batches, caller, given.metric, given.evaluate)
+
+
+def _by_shapes(
+    outputs: Outputs, facts: Mapping[str, Any], arrays: list[torch.Tensor], batch: Batch
+) -> Outputs:
+    """An exported file may return fewer arrays, and a card of release 0.1 states less."""
+    labels = labels_of(batch)
+    stated = outputs.index_in(arrays) if "kind" in facts else facts.get("head", len(arrays))
+    index = fitting_index(arrays, labels, [stated] if stated < len(arrays) else [])
+    if "kind" in facts:
+        return outputs if index == stated else replace(outputs, index=index, in_eval_mode=())
+    dims = facts.get("class_dims") or (class_dims(arrays[index], labels) if arrays else ())
+    if not dims or not torch.is_tensor(labels):
+        return replace(outputs, kind="values" if arrays else "none", index=index)
+    tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    is_causal = getattr(tokens, "shape", None) == labels.shape and bool(
+        (tokens == labels)[labels != IGNORED_LABEL].all()
+    )
+    return replace(outputs, kind="classes", index=index, class_dim=dims[-1], shift=int(is_causal))
+
+
+@torch.no_grad()
+def signatures(task: Task, model: nn.Module, metric: float | None) -> Signatures:
+    """What a model gives on a batch that can be read again, by which a folder knows its code."""
+    found: Signatures = {
+        "metric": [metric] if metric is not None and task.val.is_repeatable else None
+    }
+    for loader in (each for each in (task.val, task.train) if each.is_repeatable):
+        # The batches of `val` need not suit the loss.
+        with suppress(Exception), seeded(0):
+            loss, outputs = task.forward(task.caller.metric_mode(model), upcast(loader.first))
+            found |= {"model": projected(outputs), "loss": [float(loss)]}
+    task.eval_mode(model)
+    return found
+
+
+def projected(outputs: Any) -> list[float] | None:
+    """Chirps stand in for random directions, whose draws may differ between machines."""
+    floats = [each.detach().cpu().double().flatten() for each in tensors_in(outputs)]
+    values, sums = torch.cat([*floats, torch.zeros(0)]), []
+    for phase in range(1, _PROJECTIONS + 1):
+        steps = torch.arange(len(values)) % 65_521 + 1000 * phase
+        sums.append(float(values @ torch.sin((steps * steps % 65_521).float()).double()))
+    return sums if all(map(math.isfinite, sums)) else None

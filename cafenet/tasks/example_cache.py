@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from cafenet.tasks.loader import bytes_in
+from cafenet.tasks.batch import bytes_in
 from supernet.tensors import Inputs
 
 _MOST_BYTES = 1 << 27

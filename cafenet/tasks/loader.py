@@ -1,50 +1,76 @@
 """A user's batches, read repeatably and handed back as they were."""
 
-import copy
+import random
+import time
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
-from itertools import count, islice
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import cached_property, partial
+from itertools import chain, count, islice, pairwise
 from os import PathLike
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    default_collate,
+)
 
 from cafenet.errors import InputError, as_input_error
 from cafenet.hashing import digest
 from cafenet.runs.tensor_files import checksum
 from cafenet.seeding import derive_seed, seeded
-from cafenet.tasks.batch import Batch
-from cafenet.tasks.values import value_range
+from cafenet.tasks import sources
+from cafenet.tasks.batch import (
+    Batch,
+    bytes_in,
+    cloned,
+    is_mixable,
+    label_variety,
+    labels_of,
+    mixed,
+    shapes_in,
+    value_range,
+)
 from supernet.tensors import Inputs, map_tensors, sent, tensors_in
 
 MOST_HELD_BYTES = 1 << 30
 
 _MOST_SAMPLE_BYTES = 1 << 28
-_USUAL_BATCH_SIZE = 64
-_LEAST_STEPS_PER_EPOCH = 8
 _MOST_ODD_BATCHES = 16
+_MOST_COUNTED_BATCHES = 1_000_000
+_MOST_SCANNED_BATCHES = 1024
+_MIXED_BATCHES = 64
+_LEAST_VARIETY = 0.5
 _END = object()
 
 
-def bytes_in(tree: Any) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(tree))
+def is_past(deadline: float | None) -> bool:
+    return deadline is not None and time.perf_counter() > deadline
 
 
-def is_dataset(source: Any) -> bool:
-    takes_indices = hasattr(source, "__getitem__") and hasattr(source, "__len__")
-    return isinstance(source, Dataset) or (takes_indices and not isinstance(source, Iterable))
+def are_sorted(batches: Sequence[Batch]) -> bool:
+    variety = label_variety(batches)
+    return variety is not None and variety < _LEAST_VARIETY
 
 
 class Loader:
-    """`name` is the argument that brought `source`. A data set gets batched."""
+    """`name` is the argument that brought `source`. A data set gets batched.
+
+    A source with `is_sharded = True` yields this rank's share, draws from generators of its own,
+    and never reuses a tensor.
+    """
 
     def __init__(
         self, source: Any, name: str, device: torch.device, batch_size: int | None = None
     ) -> None:
-        if is_dataset(source):
-            source = _batched(source, batch_size, shuffle=name == "train")
+        self._drops_single = name == "train" and isinstance(source, IterableDataset)
+        if sources.is_dataset(source):
+            source = sources.batched(source, batch_size, shuffle=name == "train")
         if not isinstance(source, Iterable) or isinstance(
             source, str | PathLike | Mapping | torch.Tensor
         ):
@@ -52,42 +78,32 @@ class Loader:
                 f"`{name}` must be a DataLoader, another iterable of batches, or a Dataset, and "
                 f"not a {type(source).__name__}."
             )
-        self.given, self.device, self.source = source, device, _without_memory(source)
-        self.name, self.is_one_shot = name, isinstance(source, Iterator)
-        batch_sampler = getattr(source, "batch_sampler", None)
-        parts = [source, getattr(source, "sampler", None), getattr(batch_sampler, "sampler", None)]
+        if isinstance(source, Iterator):
+            source = sources.Continued(source)
+        self.given, self.source = source, sources.without_persistent_workers(source)
+        self.name, self.device = name, device
+        self.is_sharded = getattr(source, "is_sharded", False) is True
+        parts = sources.parts_of(source)
         generators = [getattr(part, "generator", None) for part in parts]
         self._generators = [each for each in generators if isinstance(each, torch.Generator)]
-        self._samplers: list[Any] = [
-            part
-            for part in (*parts, batch_sampler)
-            if hasattr(part, "set_epoch") and hasattr(part, "epoch")
-        ]
+        self._counting = [part for part in parts if callable(getattr(part, "set_epoch", None))]
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Afterwards, the loader's generator and its sampler's epoch are as they were."""
+        """Afterwards, the generators and epochs of the loader and its parts are as they were."""
         with ExitStack() as undo:
             for generator in self._generators:
                 undo.callback(generator.set_state, generator.get_state())
-            for sampler in self._samplers:
-                undo.callback(sampler.set_epoch, sampler.epoch)
+            for part in self._counting:
+                # The counter's name is anyone's choice.
+                state = getattr(part, "__dict__", {})
+                undo.callback(state.update, {k: v for k, v in state.items() if type(v) is int})
+            for part in self._counting:
+                if hasattr(part, "epoch"):
+                    undo.callback(part.set_epoch, part.epoch)
             yield
 
-    def hold(self, examples: int | None = None) -> None:
-        """Keep what a generator yields, or its first `examples`, since they are read again."""
-        held, size, seen = [], 0, 0
-        for batch in self.source:
-            held.append(batch)
-            size, seen = size + bytes_in(batch), seen + Inputs.of([batch]).batch_size()
-            if examples and (seen >= examples or size > _MOST_SAMPLE_BYTES):
-                break
-            if size > MOST_HELD_BYTES:
-                raise InputError(
-                    f"`{self.name}` is a generator, which can be read only once, and it yields "
-                    f"over the {MOST_HELD_BYTES >> 30} GB that are held. Give a DataLoader."
-                )
-        self.given = self.source = held
+    # Reading
 
     def __iter__(self) -> Iterator[Batch]:
         return self.epoch()
@@ -95,46 +111,238 @@ class Loader:
     def __len__(self) -> int:
         return self.length
 
+    def epoch(self, seed: int = 0, epoch: int = 0, seeds_each: bool = True) -> Iterator[Batch]:
+        """The order and the random transforms follow from the arguments, not from the model.
+
+        Without `seeds_each`, what is drawn after the first batch comes from the global generators.
+        """
+        return map(self._moved, self._ended(self._read(self.source, seed, epoch, seeds_each)))
+
+    def training_epoch(
+        self, seed: int, epoch: int, *, seeds_each: bool, mixes: bool, may_be_endless: bool
+    ) -> Iterator[Batch]:
+        """On the host. If it `mixes`, each batch has examples from all over a sorted source."""
+        source, generator = self.source, torch.Generator().manual_seed(derive_seed(seed, epoch))
+        if mixes and sources.is_indexable(source):
+            order = RandomSampler(source.dataset, generator=generator)
+            sampler = BatchSampler(order, source.batch_size, source.drop_last)
+            source = sources.loader_like(source, batch_sampler=sampler)
+        elif mixes:
+            order = torch.randperm(len(source), generator=generator).tolist()
+            window = min(_MIXED_BATCHES, self._most_sampled)
+            source = mixed(map(source.__getitem__, order), window, generator)
+        batches = self._read(source, seed, epoch, seeds_each)
+        return batches if may_be_endless else self._ended(batches)
+
+    def prefetched(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """On the device. On CUDA, the next batch travels while this one is in use."""
+        if self.device.type != "cuda" or self.is_sharded:
+            yield from map(self._moved, batches)
+            return
+        side, main = torch.cuda.Stream(self.device), torch.cuda.current_stream(self.device)
+
+        def started(batch: Batch) -> tuple[Batch, torch.cuda.Event]:
+            if any(each.is_cuda for each in tensors_in(batch)):
+                return self._moved(batch), main.record_event()
+            with torch.cuda.stream(side):
+                return self._moved(batch), side.record_event()
+
+        for (batch, arrival), _ in pairwise(chain(map(started, batches), [(None, None)])):
+            main.wait_event(arrival)
+            for tensor in tensors_in(batch):
+                if tensor.layout == torch.strided:
+                    # Else its memory could be refilled while the step still reads it.
+                    tensor.record_stream(main)
+            yield batch
+
     def as_given(self) -> Iterable[Batch]:
         """The user's own object, unless its batches are on another device."""
         with self._reading():
-            is_there = all(
-                each.device == self.device for each in tensors_in(next(iter(self.source)))
-            )
-        return self.given if is_there else self
+            first = next(self._read(self.source, 0, 0))
+        return self.given if all(t.device == self.device for t in tensors_in(first)) else self
 
-    def epoch(self, seed: int = 0, epoch: int = 0) -> Iterator[Batch]:
-        """The order and the random transforms follow from the arguments, not from the model."""
-        for generator in self._generators:
-            generator.manual_seed(derive_seed(seed, epoch))
-        for sampler in self._samplers:
-            sampler.set_epoch(epoch)
-        with seeded(seed, epoch, "start"):
-            batches = iter(self.source)
-        for index in count():
-            with seeded(seed, epoch, index):
-                batch = next(batches, _END)
-            if batch is _END:
-                if index:
+    @property
+    def is_one_shot(self) -> bool:
+        """Whether it is a generator, of which all that is read is kept until `hold` is called."""
+        return isinstance(self.source, sources.Continued) and self.source.keeps
+
+    def hold(
+        self, examples: int | None = None, deadline: float | None = None, whole: bool = False
+    ) -> None:
+        """Keep what a generator yields, or its first `examples`, since they are read again.
+
+        With a `deadline`, the rest of a long one serves as it comes, unless it is needed `whole`.
+        """
+        source, size, seen = self.source, 0, 0
+        with self._reading():
+            for number, batch in enumerate(source, start=1):
+                size, seen = size + bytes_in(batch), seen + Inputs.of([batch]).batch_size()
+                is_ample = size > _MOST_SAMPLE_BYTES or is_past(deadline)
+                if examples and (is_ample or seen >= examples):
+                    break
+                if deadline and not whole and (is_ample or number >= _MOST_SCANNED_BATCHES):
+                    source.keeps = False
                     return
-                raise InputError(
-                    f"`{self.name}` yields no batch. It is empty, or it can be read only once; "
-                    "a DataLoader with drop_last also needs one full batch."
-                )
-            yield self._moved(batch)
+                if size > MOST_HELD_BYTES or number > _MOST_COUNTED_BATCHES or is_past(deadline):
+                    raise InputError(
+                        f"`{self.name}` is a generator, which can be read only once, and it has "
+                        f"not ended after {number:,} batches and {size >> 20:,} MB, which is all "
+                        "that can be held. Give a DataLoader."
+                    )
+        self.given = self.source = source.head
 
     @cached_property
     def first(self) -> Batch:
         with self._reading():
             return next(self.epoch())
 
-    @cached_property
-    def length(self) -> int:
+    # Length
+
+    @property
+    def stated_length(self) -> int | None:
         # A DataLoader has a length only if its data set has one.
-        with suppress(TypeError):
+        with suppress(TypeError, NotImplementedError):
             return len(self.source)
+        return None
+
+    @property
+    def length(self) -> int:
+        return self.counted() if self.stated_length is None else self.stated_length
+
+    def counted(self, deadline: float | None = None) -> int:
+        """The number of batches, by reading them once."""
+        if "_count" not in vars(self):
+            with self._reading():
+                for number, _ in enumerate(self._read(self.source, 0, 0, False), start=1):
+                    if number > _MOST_COUNTED_BATCHES or is_past(deadline):
+                        limit = " Or give a time_limit." if self.name == "train" else ""
+                        raise InputError(
+                            f"`{self.name}` states no length, and has not ended after {number:,} "
+                            f"batches. Give it an end or a __len__.{limit}"
+                        )
+            self._count = number
+        return self._count
+
+    @cached_property
+    def _cycles(self) -> bool:
+        """A stream's length may be an estimate, but not one that is wrong by this much."""
+        far = 2 * self.length + 64
+        return any(True for _ in islice(self._read(self.source, 0, 0), far, far + 1))
+
+    # Samples
+
+    @property
+    def can_mix(self) -> bool:
+        """Whether its order is fixed, and any other order can be read just as well."""
+        if isinstance(self.source, Sequence):
+            return is_mixable(self.first)
+        return sources.is_indexable(self.source) and self._is_sequential
+
+    @property
+    def has_own_order(self) -> bool:
+        """Whether a sampler chooses the examples, so that batches of one class are meant."""
+        is_sampled = isinstance(self.source, DataLoader) and not (
+            self._is_sequential or isinstance(self.source.dataset, IterableDataset)
+        )
+        return is_sampled or self.is_sharded
+
+    def sample(self, batches: int, seed: int, deadline: float | None = None) -> list[Batch]:
+        """Evenly spaced where nothing shuffles, because such data is often sorted by class."""
+        batches, source = min(batches, self._most_sampled), self.source
+        is_ordered = isinstance(source, Sequence) or self._is_sequential
+        stride = max(1, self.length / batches) if is_ordered else 1
+        numbers = sorted({int(number * stride) for number in range(batches)})
+        if isinstance(source, Sequence) or (is_ordered and sources.is_indexable(source)):
+            numbers = numbers[: self.length]
+            # In this order, those that are read by the deadline are spread too.
+            numbers = numbers[:1] + random.Random(0).sample(numbers[1:], len(numbers) - 1)
+            read = zip(numbers, self._picked(numbers, seed), strict=True)
+        else:
+            read = enumerate(islice(self.epoch(seed, 0), numbers[-1] + 1))  # type: ignore[assignment]
+        found = {}
         with self._reading():
-            return sum(1 for _ in self.epoch())
+            for number, batch in read:
+                if number in numbers:
+                    found[number] = batch
+                if is_past(deadline):
+                    break
+        return [found[number] for number in sorted(found)]
+
+    def spread(self, batches: int, seed: int, deadline: float | None = None) -> list[Batch]:
+        """As `sample`. A stream that begins with few labels is read on, and sampled throughout."""
+        kept = self.sample(batches, seed, deadline)
+        labels = [labels_of(each) for each in kept]
+        is_uniform = all(torch.is_tensor(each) and each.ndim == 1 for each in labels) and (
+            len(torch.cat(labels).unique()) == 1
+        )
+        is_spaced = isinstance(self.source, Sequence | sources.Continued) or self._is_sequential
+        if is_spaced or self.has_own_order or not (is_uniform or are_sorted(kept)):
+            return kept
+        wanted, kept, stride = len(kept), [], 1
+        with self._reading():
+            for number, batch in enumerate(islice(self.epoch(seed, 0), _MOST_SCANNED_BATCHES)):
+                kept += [] if number % stride else [batch]
+                if len(kept) == 2 * wanted:
+                    kept, stride = kept[::2], 2 * stride
+                if len(kept) >= wanted and is_past(deadline):
+                    break
+        return [kept[number * len(kept) // wanted] for number in range(wanted)]
+
+    def odd_batches(self) -> list[Batch]:
+        """Those that a sample is likely to miss: a last one of size 1, a list's other shapes."""
+        source = self.source
+        if isinstance(source, Sequence):
+            by_shape = {tuple(shapes_in(batch)): batch for batch in source}
+            return list(map(self._moved, list(by_shape.values())[-_MOST_ODD_BATCHES:]))
+        if not sources.is_indexable(source) or source.drop_last or not source.batch_size:
+            return []
+        if not isinstance(source.sampler, Sized) or len(source.sampler) % source.batch_size != 1:
+            return []
+        with self._reading(), seeded(0):
+            first, workers = next(iter(source.sampler)), min(1, source.num_workers)
+            alone = sources.loader_like(source, sampler=[first], num_workers=workers)
+            return list(map(self._moved, alone))
+
+    def split(self, share: float, at_most_examples: int, seed: int) -> tuple["Loader", "Loader"]:
+        """The rest, and a held-out part, which has none of its examples."""
+        if self.is_one_shot:
+            self.hold()
+        source, size = self.source, max(1, Inputs.of([self.first]).batch_size())
+        most, total = max(1, at_most_examples // size), self.stated_length
+        rest: Iterable[Batch]
+        held: Iterable[Batch]
+        if sources.is_indexable(source):
+            self._start(seed, 0)
+            with self._reading(), seeded(seed):
+                rest, held = sources.split_by_example(source, share, at_most_examples, seed)
+        elif isinstance(source, Sequence):
+            amount = sources.held_count(len(source), share, most)
+            chosen = set(random.Random(seed).sample(range(len(source)), amount))
+            rest = [batch for number, batch in enumerate(source) if number not in chosen]
+            held = [source[number] for number in sorted(chosen)]
+        else:
+            if not self.is_repeatable:
+                warnings.warn(
+                    f"`{self.name}` gives other batches each time, whatever the seed, so held-out "
+                    "examples may also be trained on. Give a DataLoader over a Dataset.",
+                    stacklevel=2,
+                )
+            # Only its position tells a batch again, so every epoch is read in one order.
+            amount = min(
+                self._most_sampled, sources.held_count(total, share, most) if total else most
+            )
+            stride = max(2, min(round(1 / share), (total or _MOST_SCANNED_BATCHES) // amount))
+            skipped = range(0, amount * stride, stride)
+
+            def read() -> Iterator[Batch]:
+                return self._ended(self._read(source, seed, 0))
+
+            with self._reading():
+                held = list(islice(read(), 0, skipped[-1] + 1, stride))
+            rest = sources.Filtered(read, skipped, total and total - len(held))
+        return Loader(rest, self.name, self.device), Loader(held, "held-out", self.device)
+
+    # Identity
 
     @cached_property
     def is_repeatable(self) -> bool:
@@ -153,11 +361,15 @@ class Loader:
             return self.fingerprint
         return _digest(self.source if isinstance(self.source, Sequence) else [self.first, *sample])
 
+    def whole_digest(self) -> str:
+        """Also of its length, and of all the examples that its data sets hold in memory."""
+        datasets = sources.parts_of(getattr(self.source, "dataset", None))
+        held = [sources.examples_in(each) for each in datasets]
+        return digest(self.contents(), self.stated_length, *map(_digest, held))
+
     def summary(self) -> str:
         parts = (f"{tuple(each.shape)} {value_range(each)}" for each in self.plain_tensors()[:4])
-        size = ""
-        with suppress(TypeError):
-            size = f" has {len(self.source):,} batches, and"
+        size = "" if self.stated_length is None else f" has {self.stated_length:,} batches, and"
         return f"`{self.name}`{size} begins with {'; '.join(parts)}."
 
     def plain_tensors(self) -> list[torch.Tensor]:
@@ -167,77 +379,89 @@ class Loader:
             each for each in tensors if each.numel() and not (each.is_complex() or each.is_sparse)
         ]
 
-    def odd_batches(self) -> list[Batch]:
-        """Those that a sample is likely to miss: a last one of size 1, a list's other shapes."""
-        source = self.source
-        if isinstance(source, Sequence):
-            by_shape = {tuple(each.shape for each in tensors_in(batch)): batch for batch in source}
-            return list(map(self._moved, list(by_shape.values())[-_MOST_ODD_BATCHES:]))
-        if type(source) is not DataLoader or isinstance(source.dataset, IterableDataset):
-            return []
-        sampler: Any = source.sampler
-        if source.drop_last or not (source.batch_size and isinstance(sampler, Sized)):
-            return []
-        if len(sampler) % source.batch_size != 1:
-            return []
-        options = {key: getattr(source, key) for key in ("collate_fn", "worker_init_fn")}
-        with self._reading():
-            alone = DataLoader(
-                source.dataset,
-                sampler=[next(iter(source.sampler))],
-                num_workers=min(1, source.num_workers),
-                **options,
-            )
-            return list(map(self._moved, alone))
-
-    def sample(self, batches: int, seed: int) -> list[Batch]:
-        """Evenly spaced where nothing shuffles, because such data is often sorted by class."""
-        batches = min(batches, max(2, _MOST_SAMPLE_BYTES // max(1, bytes_in(self.first))))
-        is_ordered = isinstance(self.source, Sequence) or (
-            isinstance(getattr(self.source, "sampler", None), SequentialSampler)
-        )
-        stride = max(1, self.length / batches) if is_ordered else 1
-        wanted = {int(number * stride) for number in range(batches)}
-        with self._reading():
-            read = enumerate(islice(self.epoch(seed, 0), max(wanted) + 1))
-            return [batch for index, batch in read if index in wanted]
-
     @cached_property
     def _first_again(self) -> Batch:
         with self._reading():
             return next(self.epoch())
 
+    @property
+    def _is_sequential(self) -> bool:
+        is_batched = getattr(self.source, "batch_size", None) or not sources.is_indexable(
+            self.source
+        )
+        return bool(is_batched) and isinstance(
+            getattr(self.source, "sampler", 0), SequentialSampler
+        )
+
+    @property
+    def _most_sampled(self) -> int:
+        return max(2, _MOST_SAMPLE_BYTES // max(1, bytes_in(self.first)))
+
+    def _start(self, seed: int, epoch: int) -> None:
+        for generator in self._generators:
+            generator.manual_seed(derive_seed(seed, epoch))
+        for part in self._counting:
+            part.set_epoch(epoch)
+
+    def _read(self, source: Any, seed: int, epoch: int, seeds_each: bool = True) -> Iterator[Batch]:
+        self._start(seed, epoch)
+        with seeded(seed, epoch, "start"):
+            batches = iter(source)
+        seeds_each, own = seeds_each and not self.is_sharded, self._copier
+        for index in count():
+            with seeded(seed, epoch, index) if seeds_each or not index else nullcontext():
+                batch = next(batches, _END)
+            if batch is _END:
+                if index:
+                    return
+                raise InputError(
+                    f"`{self.name}` yields no batch. It is empty, or it can be read only once; "
+                    "a DataLoader with drop_last also needs one full batch."
+                )
+            # Batch norm cannot train on a last batch of one, which the user did not ask for.
+            is_single = self._drops_single and index and Inputs.of([batch]).batch_size() == 1
+            if not (is_single and self.source.batch_size > 1):
+                yield own(batch)
+
+    @property
+    def _copier(self) -> Any:
+        """A fast loader may refill the same tensors for each batch."""
+        source = self.source
+        is_collated = type(source) is DataLoader and source.collate_fn is default_collate
+        is_fresh = self.is_sharded or is_collated or isinstance(source, list | tuple)
+        return (lambda batch: batch) if is_fresh else cloned
+
+    def _ended(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """A loader that goes round and round is ended at the length that it states."""
+        stated = self.stated_length
+        for index, batch in enumerate(batches):
+            if index == stated and self._cycles:
+                return
+            yield batch
+
+    def _picked(self, numbers: list[int], seed: int) -> Iterator[Batch]:
+        """These batches of an unshuffled source, without reading those between them."""
+        source = self.source
+        if isinstance(source, Sequence):
+            yield from (self._moved(self._copier(source[number])) for number in numbers)
+            return
+        self._start(seed, 0)
+        indices, size = range(len(source.dataset)), source.batch_size
+        chosen = [list(indices[number * size : (number + 1) * size]) for number in numbers]
+        with seeded(seed, 0, "start"):
+            batches = iter(sources.loader_like(source, batch_sampler=chosen))
+        for number in numbers:
+            with seeded(seed, 0, number):
+                batch = next(batches)
+            yield self._moved(self._copier(batch))
+
     def _moved(self, batch: Batch) -> Batch:
-        return map_tensors(lambda tensor: sent(tensor, self.device), batch)
+        return map_tensors(partial(sent, device=self.device), batch)
 
     def _reading(self) -> Any:
         return as_input_error(f"Cannot read `{self.name}`", Exception)
 
 
-def _without_memory(source: Any) -> Any:
-    """Persistent workers would carry their random state from one epoch into the next."""
-    if not getattr(source, "persistent_workers", False):
-        return source
-    source = copy.copy(source)
-    vars(source).update(persistent_workers=False, _iterator=None)
-    return source
-
-
-def _batched(dataset: Any, batch_size: int | None, shuffle: bool) -> Iterable[Batch]:
-    """Stored runs know their data by these batches, so other default sizes need a migration."""
-    if isinstance(dataset, IterableDataset):
-        return DataLoader(dataset, batch_size or _USUAL_BATCH_SIZE)
-    if not (size := len(dataset)):
-        return []
-    batch_size = batch_size or min(_USUAL_BATCH_SIZE, max(8, size // _LEAST_STEPS_PER_EPOCH))
-    # Batch norm cannot train on a last batch of one.
-    is_one_left = shuffle and size > batch_size and size % batch_size == 1
-    return DataLoader(dataset, batch_size, shuffle, drop_last=is_one_left)
-
-
-def _digest(batch: Batch) -> str:
-    tensors = [tensor.detach().cpu() for tensor in tensors_in(batch)]
-    dense = [each.to_dense().contiguous() for each in tensors]
-    return digest(
-        [tuple(each.shape) for each in dense], checksum({str(n): t for n, t in enumerate(dense)})
-    )
+def _digest(tree: Any) -> str:
+    tensors = [tensor.detach().cpu().to_dense() for tensor in tensors_in(tree)]
+    return digest(shapes_in(tensors), checksum({str(n): each for n, each in enumerate(tensors)}))

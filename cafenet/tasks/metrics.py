@@ -1,8 +1,7 @@
 """Metrics over a whole set. The mean of each batch's metric is another number."""
 
-import copy
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -12,16 +11,28 @@ from torch import nn
 
 from cafenet.errors import InputError, as_input_error
 from cafenet.seeding import seeded
-from cafenet.tasks.batch import Batch
-from cafenet.tasks.calls import IGNORED_LABEL, Caller, labels_of
-from cafenet.tasks.head import arrays_in
-from cafenet.tasks.loader import MOST_HELD_BYTES, Loader, bytes_in
-from cafenet.tasks.objective import portable, upcast
-from supernet.tensors import map_tensors, tensors_in
+from cafenet.tasks.batch import (
+    IGNORED_LABEL,
+    Batch,
+    Model,
+    bytes_in,
+    joined,
+    labels_of,
+    shapes_in,
+    upcast,
+)
+from cafenet.tasks.calls import Caller, Metric, detached_copy, guarded
+from cafenet.tasks.loader import MOST_HELD_BYTES, Loader
+from cafenet.tasks.outputs import arrays_in
+from supernet.tensors import copied, map_tensors, tensors_in
 
 _WAY_OUT = "Give a torchmetrics object as metric=, or evaluate=, which go batch by batch."
+_BATCHES_THAT_SHOW_DAMAGE = 2
+_LEAST_DAMAGE = 0.25
 
 Evaluate = Callable[[Any, Any], Any]
+Answer = tuple[Any, Batch]
+"""What a model returned, and the batch for which it did."""
 
 
 def is_stateful(metric: Any) -> bool:
@@ -30,137 +41,204 @@ def is_stateful(metric: Any) -> bool:
 
 
 class Evaluator:
-    """The user's `evaluate` or `metric` on `val`. Without either, the default for `model`."""
+    """The user's `evaluate` or `metric` on `val`; or else the accuracy, or the negative loss."""
 
-    def __init__(
-        self, val: Loader, caller: Caller, metric: Any, evaluate: Evaluate | None, model: nn.Module
-    ) -> None:
-        self._val, self._caller, self._metric, self._evaluate = val, caller, metric, evaluate
-        self._what = "evaluate(model, batches)" if evaluate else "The metric on `val`"
+    def __init__(self, val: Loader, caller: Caller, metric: Any, evaluate: Evaluate | None) -> None:
+        self.val, self.caller, self.metric, self.evaluate = val, caller, metric, evaluate
         own, labels = metric if evaluate is None else evaluate, labels_of(val.first)
-        self.is_default, self.name = own is None, getattr(own, "__name__", type(own).__name__)
         if metric is not None and labels is None:
             raise InputError("metric(outputs, labels) finds no labels in `val`. Give evaluate=.")
+        has_one_class_each = caller.outputs.kind == "classes" and getattr(labels, "ndim", 0) == 1
+        self.is_default, self.is_accuracy = own is None, own is None and has_one_class_each
+        self.name = getattr(own, "__name__", type(own).__name__)
         if own is None:
-            self.name = "accuracy" if self._has_one_class_each(model) else "negative loss"
-        if caller.augments and (metric is not None or self.name == "accuracy"):
-            warnings.warn(
-                "batch_loss changes the inputs at random, so the metric calls the model without "
-                "it. If the inputs need its other steps, give evaluate=.",
-                stacklevel=2,
-            )
+            self.name = "accuracy" if self.is_accuracy else "negative loss"
+        self._own = metric
+        if metric is not None:
+            self._own = _local_copy(metric, val.device) if is_stateful(metric) else portable(metric)
 
     def __call__(self, model: nn.Module) -> float:
-        with as_input_error(f"{self._what} fails", Exception), seeded(0), torch.no_grad():
-            if self._evaluate:
-                model.eval()
-                value = self._evaluate(model, self._val.as_given())
-            elif self.is_default:
-                measure = self._accuracy if self.name == "accuracy" else self._negative_loss
-                value = measure(self._caller.eval_mode(model))
-            else:
-                measure = self._batch_by_batch if is_stateful(self._metric) else self._at_once
-                value = measure(self._caller.eval_mode(model))
+        """On all of `val`. It leaves `model` in eval mode."""
+        if self.evaluate:
+            model.eval()
+        elif self.is_default:
+            self.caller.outputs.eval_mode(model)
+        else:
+            self.caller.metric_mode(model)
+        batches = self.val.as_given() if self.evaluate else self.val
+        with seeded(0):
+            value = self.on(model, batches)
         model.eval()
-        with as_input_error(f"{self._what} must give one number, and not {value!r:.80}", Exception):
-            return float(value)
+        return value
 
     @torch.no_grad()
-    def _has_one_class_each(self, model: nn.Module) -> bool:
-        labels = labels_of(self._val.first)
-        if not torch.is_tensor(labels) or labels.ndim != 1 or labels.is_floating_point():
-            return False
-        with as_input_error(f"{self._what} fails", Exception):
-            outputs = self._caller.outputs(self._caller.eval_mode(model), upcast(self._val.first))
-        shape = self._caller.head.of(outputs).shape if arrays_in(outputs) else ()
-        return len(shape) == 2 and shape[0] == len(labels) and shape[1] > 1
+    def on(self, model: Model, batches: Iterable[Batch]) -> float:
+        """In the modes that `model` has."""
+        what = "evaluate(model, batches)" if self.evaluate else "The metric on `val`"
+        with as_input_error(f"{what} fails", Exception):
+            if self.evaluate:
+                value = self.evaluate(model, batches)
+            elif self.is_default and not self.is_accuracy:
+                value = -mean_loss(self.caller, model, batches)
+            else:
+                value = self.of((self.caller.result(model, batch), batch) for batch in batches)
+        try:
+            return float(value)
+        except Exception as error:
+            raise InputError(f"{what} must give one number, and not {value!r:.80}.") from error
 
-    def _answers(self, model: nn.Module) -> Iterator[tuple[Any, Any]]:
-        return ((self._caller.outputs(model, batch), labels_of(batch)) for batch in self._val)
+    def of(self, answers: Iterable[Answer]) -> Any:
+        if self.is_accuracy:
+            return self._accuracy(answers)
+        return self._batch_by_batch(answers) if is_stateful(self._own) else self._at_once(answers)
 
-    def _accuracy(self, model: nn.Module) -> float:
-        right = total = 0
-        for outputs, labels in self._answers(model):
-            logits, labels = self._predictions(outputs), labels.long()
-            right += int((logits.argmax(dim=1) == labels).sum())
-            # A label that is no class, such as -100 or 255, marks an example to ignore.
-            total += int(((labels >= 0) & (labels < logits.shape[1])).sum())
-        return 100 * right / total
+    def _accuracy(self, answers: Iterable[Answer]) -> float:
+        outputs, counts = self.caller.outputs, []
+        for result, batch in answers:
+            scores = self._prediction(result)
+            counted = outputs.counted(scores, batch)
+            right = (scores.argmax(dim=1) == labels_of(batch)) & counted
+            counts.append(torch.stack([right, counted]).sum(dim=1))
+        right_count, total = torch.stack(counts).sum(dim=0).tolist()
+        return 100 * right_count / total if total else math.nan
 
-    def _negative_loss(self, model: nn.Module) -> float:
-        total, terms = 0.0, 0
-        for batch in self._val:
-            count = _loss_terms(batch, self._caller.inputs(model, batch).batch_size())
-            total += float(self._caller.forward(model, batch).loss) * count
-            terms += count
-        return -total / terms
-
-    def _batch_by_batch(self, model: nn.Module) -> Any:
-        metric = copy.deepcopy(self._metric)
-        if isinstance(metric, nn.Module):
-            for part in metric.to(self._val.device).modules():
-                # Each rank sees the whole set, so summing over the ranks would count it again.
-                vars(part)["distributed_available_fn"] = lambda: False
+    def _batch_by_batch(self, answers: Iterable[Answer]) -> Any:
+        metric = self._own
+        parts = list(filter(is_stateful, metric.modules())) if isinstance(metric, nn.Module) else []
+        # A user's own `update` is written for the model's outputs as they are.
+        is_library = {each.update.__module__.partition(".")[0] for each in parts} == {
+            "torchmetrics"
+        }
         metric.reset()
-        for outputs, labels in self._answers(model):
-            metric.update(upcast(self._predictions(outputs)), labels)
+        for result, batch in answers:
+            prediction, labels = upcast(self._prediction(result)), labels_of(batch)
+            if is_library and torch.is_tensor(labels):
+                prediction, labels = self._as_documented(parts, prediction, batch)
+            metric.update(prediction, labels)
         return metric.compute()
 
-    def _at_once(self, model: nn.Module) -> Any:
-        answers: list[tuple[Any, Any]] = []
+    def _as_documented(
+        self, parts: list[Any], prediction: torch.Tensor, batch: Batch
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """torchmetrics wants the classes in dimension 1, except for text, and shifts no label."""
+        outputs, labels = self.caller.outputs, labels_of(batch)
+        names = [f"{each.update.__module__}.{type(each).__name__}" for each in parts]
+        classifies = any(".classification." in name for name in names)
+        if outputs.class_dim is None:
+            if classifies and outputs.kind == "binary":
+                # Logits that all lie between 0 and 1 would be taken for probabilities.
+                prediction, labels = prediction.sigmoid(), labels.long()
+            is_column = prediction.shape == (*labels.shape, 1)
+            return prediction[..., 0] if is_column else prediction, labels
+        counted, scores = (
+            outputs.counted(prediction, batch),
+            prediction.movedim(outputs.class_dim, -1),
+        )
+        if outputs.shift:
+            scores, labels, counted = scores[..., :-1, :], labels[..., 1:], counted[..., :-1]
+        ignored = {getattr(each, "ignore_index", None) for each in parts}
+        if not ignored.issuperset(labels[~counted].unique().tolist()):
+            scores, labels = scores[counted], labels[counted]
+        if any(".text." in name for name in names):
+            return scores.reshape(1, -1, scores.shape[-1]), labels.reshape(1, -1).long()
+        if scores.shape[-1] == 2 and any(".Binary" in name for name in names):
+            return (scores if outputs.are_probabilities else scores.softmax(-1))[..., 1], labels
+        if any(getattr(each, "input_format", None) == "index" for each in parts):
+            return scores.argmax(dim=-1), labels
+        return scores.movedim(-1, 1), labels
+
+    def _at_once(self, answers: Iterable[Answer]) -> Any:
+        held: list[tuple[Any, Any]] = []
         size = 0
-        for answer in self._answers(model):
-            answers.append(answer)
-            _check_joinable(answers[0], answer)
-            if (size := size + bytes_in(answer)) > MOST_HELD_BYTES:
+        for result, batch in answers:
+            held.append((result, labels_of(batch)))
+            _check_joinable(held[0], held[-1])
+            if (size := size + bytes_in(held[-1])) > MOST_HELD_BYTES:
                 raise InputError(
                     f"The outputs on `val` exceed the {MOST_HELD_BYTES >> 30} GB that are joined "
                     f"for a metric function. {_WAY_OUT}"
                 )
-        outputs, labels = map(_joined, zip(*answers, strict=True))
+        results, labels = (
+            joined(trees) if tensors_in(trees) else list(chain.from_iterable(trees))
+            for trees in zip(*held, strict=True)
+        )
         try:
-            return portable(self._metric)(outputs, labels)
+            return self._own(results, labels)
         except (AttributeError, TypeError):
             # A metric that is written for logits does not take the object that holds them.
             with suppress(Exception):
-                return portable(self._metric)(self._predictions(outputs), labels)
+                return self._own(self._prediction(results), labels)
             raise
 
-    def _predictions(self, outputs: Any) -> torch.Tensor:
-        if not arrays_in(outputs):
+    def _prediction(self, result: Any) -> torch.Tensor:
+        if not arrays_in(result):
             raise InputError(
                 "The model returns only a loss, which no metric takes. Give evaluate=."
             )
-        return self._caller.head.of(outputs)
+        return self.caller.outputs.prediction(result)
 
 
-def _loss_terms(batch: Batch, examples: int) -> int:
-    """How many terms the batch's mean loss has: its examples, or its tokens that are no padding."""
-    labels = labels_of(batch)
-    if not torch.is_tensor(labels):
-        return examples
-    if labels.dtype != torch.long:
-        return labels.numel()
-    counted = labels != IGNORED_LABEL
-    tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
-    if tokens is not None and tokens.shape == labels.shape and (tokens == labels)[counted].all():
-        counted = counted[..., 1:]  # A causal language model predicts no first token.
-    return int(counted.sum())
+@torch.no_grad()
+def mean_loss(caller: Caller, model: Model, batches: Iterable[Batch]) -> float:
+    """Each batch weighs as many terms as its loss has: its examples, or its counted labels."""
+    terms = []
+    for batch in batches:
+        loss, labels = upcast(caller.forward(model, batch).loss), caller.outputs.labels(batch)
+        if labels is not None and labels.dtype == torch.long:
+            count = (labels != IGNORED_LABEL).sum().to(loss)
+        else:
+            size = caller.inputs(model, batch).batch_size() if labels is None else labels.numel()
+            count = torch.full_like(loss, size)
+        terms.append(torch.stack([loss, count]))
+    read = torch.stack(terms).tolist()
+    total = sum(count for _, count in read)
+    return sum(loss * count for loss, count in read if count) / total if total else math.nan
+
+
+@torch.no_grad()
+def damaged(caller: Caller, model: nn.Module, batches: list[Batch]) -> tuple[nn.Module, bool]:
+    """A copy with shuffled weights, and whether its loss shows that it has lost something."""
+    wreck, batches = copied(model), batches[:_BATCHES_THAT_SHOW_DAMAGE]
+    with seeded(0):
+        for weight in (each for each in wreck.parameters() if each.ndim > 1):
+            for dim in (0, 1):
+                order = torch.randperm(weight.shape[dim]).to(weight.device)
+                weight.copy_(weight.index_select(dim, order))
+    losses = []
+    for each in (model, wreck):
+        with seeded(0):
+            losses.append(mean_loss(caller, caller.outputs.eval_mode(each), batches))
+    return wreck, not losses[1] <= losses[0] + _LEAST_DAMAGE * abs(losses[0])
+
+
+def portable(metric: Metric) -> Metric:
+    """As `guarded`. One that fails on a device, as scikit-learn's do, gets tensors on the CPU."""
+    own = guarded(metric)
+
+    def call(outputs: Any, labels: Any) -> Any:
+        try:
+            return own(outputs, labels)
+        except (RuntimeError, TypeError):
+            if tensors_in(outputs)[0].is_cpu:
+                raise
+            return own(*map_tensors(torch.Tensor.cpu, (outputs, labels)))
+
+    return call
+
+
+def _local_copy(metric: Any, device: torch.device) -> Any:
+    """Each rank sees the whole set, so summing over the ranks would count it again."""
+    metric = detached_copy(metric)
+    for part in metric.to(device).modules() if isinstance(metric, nn.Module) else ():
+        vars(part)["distributed_available_fn"] = lambda: False
+    return metric
 
 
 def _check_joinable(first: Any, tree: Any) -> None:
-    shapes, usual = ([tuple(each.shape) for each in tensors_in(one)] for one in (tree, first))
+    shapes, usual = shapes_in(tree), shapes_in(first)
     are_alike = [shape[1:] for shape in shapes] == [shape[1:] for shape in usual]
     if not are_alike or len({shape[0] for shape in shapes if shape}) > 1:
         raise InputError(
             f"Tensors of shape {usual[:3]} and {shapes[:3]} cannot be joined by example for a "
             f"metric function. {_WAY_OUT}"
         )
-
-
-def _joined(trees: tuple[Any, ...]) -> Any:
-    columns = list(zip(*map(tensors_in, trees), strict=True))
-    if not columns:
-        return list(chain.from_iterable(trees))
-    tensors = (torch.cat(each) if each[0].ndim else torch.stack(each) for each in columns)
-    return map_tensors(lambda _: next(tensors), trees[0])

@@ -14,21 +14,10 @@ from torch.overrides import TorchFunctionMode
 from cafenet.runs.manifest import CONTEXT
 from cafenet.runs.tensor_files import checksum
 from cafenet.seeding import derive_seed, seeded
-from cafenet.tasks.objective import Objective, guarded
+from cafenet.tasks.calls import guarded
+from cafenet.tasks.dry_run import Signatures, projected
+from cafenet.tasks.objective import Objective
 from supernet.tensors import copied, named_tensors, tensors_in
-
-_PROJECTIONS = 4
-
-Signatures = dict[str, list[float] | None]
-
-
-def projected(outputs: Any) -> list[float] | None:
-    """Waves stand in for random directions, whose draws may differ between machines."""
-    floats = [each.detach().cpu().double().flatten() for each in tensors_in(outputs)]
-    values = torch.cat([*floats, torch.zeros(0)])
-    return _finite(
-        [float(values @ _wave(len(values), k).double()) for k in range(1, _PROJECTIONS + 1)]
-    )
 
 
 @torch.no_grad()

@@ -1,78 +1,238 @@
-"""The user's batches, loss and metric behind the `Task` interface."""
+"""What is learnt: two loaders, a loss, a metric over a whole set, and what the outputs mean."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import nn
 
+from cafenet.hashing import digest
 from cafenet.seeding import seeded
-from cafenet.tasks.batch import Batch, Forward, Shard
-from cafenet.tasks.calls import Caller, labels_of
-from cafenet.tasks.distillation import distillation_loss
-from cafenet.tasks.loader import Loader
-from cafenet.tasks.metrics import Evaluator
-from cafenet.tasks.objective import upcast
-from cafenet.tasks.probing import probes_of
+from cafenet.tasks.batch import Batch, Forward, Model, Shard, cloned, mixed, upcast
+from cafenet.tasks.calls import Caller
+from cafenet.tasks.loader import Loader, are_sorted
+from cafenet.tasks.metrics import Evaluator, damaged, mean_loss
+from cafenet.tasks.outputs import Outputs
 from supernet.pruning.importance import Probe
 from supernet.statistics import recalibrate
+from supernet.tensors import Inputs, tensors_in, throwaway
+
+_BATCHES_THAT_SHOW_AN_ORDER = 4
+
+
+@dataclass
+class Calibration:
+    """A few training batches, from all over the set. They are read when they are first needed."""
+
+    train: Loader
+    count: int
+    seed: int
+    deadline: float | None = None
+
+    @cached_property
+    def batches(self) -> list[Batch]:
+        """Those of a sorted set are mixed, since batch norm takes each for a fair sample."""
+        batches, generator = self._spread, torch.Generator().manual_seed(self.seed)
+        return list(mixed(batches, len(batches), generator)) if self.is_sorted else batches
+
+    @cached_property
+    def is_sorted(self) -> bool:
+        if self.train.has_own_order:
+            return False
+        if len(self._spread) >= _BATCHES_THAT_SHOW_AN_ORDER:
+            return are_sorted(self._spread)
+        return are_sorted(self.train.spread(_BATCHES_THAT_SHOW_AN_ORDER, self.seed, self.deadline))
+
+    @cached_property
+    def _spread(self) -> list[Batch]:
+        return upcast(self.train.spread(self.count, self.seed, self.deadline))
 
 
 @dataclass(frozen=True)
 class Task:
+    """`dry_run` makes one."""
+
     train: Loader
-    is_sharded: bool
-    """Whether each rank's loader already has its own share."""
-    sample: list[Batch]
-    """Training batches, on which channels are judged and layers refitted."""
+    model: nn.Module
+    """A working copy of the original, which is only run, or shown to `batch_loss`."""
     caller: Caller
     evaluator: Evaluator
-    model: nn.Module
-    """Only to be shown to `batch_loss`, which tells what it would be called with."""
+    calibrator: Calibration
+    is_sharded: bool
+    """Whether each rank's loader already has its own share."""
+    has_time_limit: bool
     original_loss: float
     """Its mean on the training batches that it was tried on."""
+    original_metric: float | None = None
+    """On all of `val`, if the original is trained."""
+    higher_is_better: bool = True
+    dtype: torch.dtype | None = None
+    """The original's, if it has 16 bits. `model` and the training batches have 32."""
 
-    def batches_per_epoch(self, ranks: int) -> int:
+    @property
+    def val(self) -> Loader:
+        return self.evaluator.val
+
+    @property
+    def outputs(self) -> Outputs:
+        return self.caller.outputs
+
+    def on(
+        self, train: Loader | None = None, val: Loader | None = None, label_smoothing: float = 0.0
+    ) -> "Task":
+        """The same objective on other loaders. Only the default cross-entropy is smoothed."""
+        task, old = (
+            replace(self, caller=replace(self.caller, label_smoothing=label_smoothing)),
+            self,
+        )
+        if train is not None:
+            calibrator = replace(old.calibrator, train=train, deadline=None)
+            is_sharded = train.is_sharded or (old.is_sharded and not old.train.is_sharded)
+            task = replace(task, train=train, calibrator=calibrator, is_sharded=is_sharded)
+        if val is not None:
+            own = old.evaluator
+            evaluator = Evaluator(val, own.caller, own.metric, own.evaluate)
+            task = replace(task, evaluator=evaluator, original_metric=None)
+        return task
+
+    # Calling the model
+
+    def eval_mode(self, model: nn.Module) -> nn.Module:
+        """Without noise, and with outputs that mean what those of training do."""
+        return self.outputs.eval_mode(model)
+
+    def forward(self, model: Model, batch: Batch) -> Forward:
+        return self.caller.forward(model, batch)
+
+    def inputs(self, model: Model, batch: Batch) -> Inputs:
+        """What the model is given for `batch`, in its first call."""
+        return self.caller.inputs(model, batch)
+
+    @torch.no_grad()
+    def calls(self, model: nn.Module, batch: Batch) -> list[Inputs]:
+        """What it is given in each call that the loss makes."""
+        if not self.caller.batch_loss:
+            return [self.inputs(model, batch)]
+        calls = []
+
+        def noting(forward: Model, /, *args: Any, **kwargs: Any) -> Any:
+            calls.append(cloned(Inputs(args, kwargs)))
+            return forward(*args, **kwargs)
+
+        with seeded(0):
+            self.caller.loss_through(noting, self.eval_mode(throwaway(model)), batch)
+        return calls
+
+    # Measuring
+
+    @property
+    def metric_name(self) -> str:
+        return self.evaluator.name
+
+    @property
+    def is_accuracy(self) -> bool:
+        return self.evaluator.is_accuracy
+
+    @property
+    def has_own_metric(self) -> bool:
+        return not self.evaluator.is_default
+
+    def evaluate(self, model: nn.Module) -> float:
+        """The metric on all of `val`. It sets the modes, and leaves `model` in eval mode."""
+        return self.evaluator(model)
+
+    def metric_on(self, model: Model, batches: Iterable[Batch]) -> float:
+        """As of one set, and in the modes that `model` has."""
+        return self.evaluator.on(model, batches)
+
+    def loss_on(self, model: Model, batches: Iterable[Batch]) -> float:
+        """As of one set, and in the modes that `model` has."""
+        return mean_loss(self.caller, model, batches)
+
+    def damaged_metric(self) -> float | None:
+        """What is left of the metric without all that the original has learnt, if it has."""
+        wreck, is_worse = damaged(self.caller, self.model, self.calibration)
+        return self.evaluate(wreck.to(self.dtype) if self.dtype else wreck) if is_worse else None
+
+    # Calibrating
+
+    @property
+    def calibration(self) -> list[Batch]:
+        """Training batches, on which channels are judged and layers refitted."""
+        return self.calibrator.batches
+
+    def with_calibration(self, batches: list[Batch]) -> "Task":
+        calibrator = replace(self.calibrator)
+        calibrator.batches, calibrator.is_sorted = batches, self.calibrator.is_sorted
+        return replace(self, calibrator=calibrator)
+
+    def probes(self, of_outputs: bool = False) -> list[Probe]:
+        """Of the loss; or of a random projection of the outputs, which has a gradient anywhere."""
+
+        def probed(number: int, model: nn.Module) -> torch.Tensor:
+            with seeded(number):
+                loss, outputs = self.forward(self.eval_mode(model), self.calibration[number])
+                floats = [t for t in tensors_in(outputs) if of_outputs and t.is_floating_point()]
+                return sum(((each * torch.randn_like(each)).sum() for each in floats), loss)
+
+        return [Probe(partial(probed, n), size) for n, size in enumerate(self._calibration_sizes)]
+
+    def recalibrate(self, model: nn.Module, batches: int | None = None) -> None:
+        """Estimate the batch-norm statistics anew, on the first so many calibration batches."""
+        inputs = (cloned(self.inputs(model, each)) for each in self.calibration[:batches])
+        with seeded(0):
+            recalibrate(model, inputs, self.eval_mode)
+
+    @cached_property
+    def _calibration_sizes(self) -> list[int]:
+        return [self.inputs(self.model, batch).batch_size() for batch in self.calibration]
+
+    # Training
+
+    @property
+    def is_sorted(self) -> bool:
+        """Whether each training batch holds few of the labels, and they cannot be mixed."""
+        return not self.train.can_mix and self.calibrator.is_sorted
+
+    def batches_per_epoch(self, ranks: int) -> int | None:
+        """Under a time limit, a stream that states no length is not counted."""
+        if self.has_time_limit and self.train.stated_length is None:
+            return None
         return self.train.length // (1 if self.is_sharded else ranks)
 
     def training_batches(self, seed: int, epoch: int, shard: Shard) -> Iterator[Batch]:
-        batches, (rank, ranks) = self.train.epoch(seed, epoch), shard
+        """After the first batch, random transforms draw from the global generators."""
+        rank, ranks = shard
+        is_dealt = ranks > 1 and not self.is_sharded
+        batches = self.train.training_epoch(
+            seed,
+            epoch,
+            # The ranks' own generators differ, and they must all read the same batches.
+            seeds_each=is_dealt,
+            mixes=self.train.can_mix and self.calibrator.is_sorted,
+            may_be_endless=self.has_time_limit,
+        )
+        if is_dealt:
+            batches = (turn[rank] for turn in zip(*[batches] * ranks, strict=False))
         if ranks > 1:
             # All ranks must take as many steps.
-            start, stride = (0, 1) if self.is_sharded else (rank, ranks)
-            batches = islice(batches, start, self.batches_per_epoch(ranks) * stride, stride)
-        return map(upcast, batches)
+            batches = islice(batches, self.batches_per_epoch(ranks))
+        return map(upcast, self.train.prefetched(batches))
 
-    def recalibrate(self, model: nn.Module, batches: int) -> None:
-        inputs = (
-            self.caller.inputs(model, each).map(torch.clone) for each in self.sample[:batches]
-        )
-        with seeded(0):
-            recalibrate(model, inputs, self.caller.eval_mode)
+    # What is stored
 
-    def forward(self, model: Any, batch: Batch) -> Forward:
-        return self.caller.forward(model, batch)
+    def facts(self) -> dict[str, Any]:
+        """For a model card, so that an evaluation reads the outputs alike."""
+        return self.outputs.stored()
 
-    def evaluate(self, model: Any) -> float:
-        return self.evaluator(model)
+    def data_digest(self) -> str:
+        return digest(self.train.whole_digest(), self.val.whole_digest())
 
-    def distillation_loss(
-        self, outputs: Any, targets: Any, batch: Batch, temperature: float
-    ) -> torch.Tensor:
-        head = self.caller.head
-        return distillation_loss(
-            head.of(outputs), head.of(targets), labels_of(batch), temperature, head.class_dim
-        )
-
-    def probes(self, of_outputs: bool = False) -> list[Probe]:
-        def eval_mode(model: nn.Module, batch: Batch) -> Forward:
-            return self.forward(self.caller.eval_mode(model), batch)
-
-        return probes_of(eval_mode, self.sample, self._sample_sizes, of_outputs)
-
-    @cached_property
-    def _sample_sizes(self) -> list[int]:
-        return [self.caller.inputs(self.model, batch).batch_size() for batch in self.sample]
+    def released_data_digest(self, trains: bool = True) -> str:
+        """What the folders of release 0.1 know their data by."""
+        sample = upcast(self.train.sample(self.calibrator.count, self.calibrator.seed))
+        length = self.train.length if trains else 0
+        return digest(self.train.contents(sample), self.val.contents(), length)

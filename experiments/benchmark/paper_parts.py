@@ -74,11 +74,11 @@ class _Evolving(Cutter):
 
     @torch.no_grad()
     def _score(self, net: Supernet, widths: Widths) -> float:
-        batches = self.task.sample[:_SCORED_BATCHES]
+        batches = self.task.calibration[:_SCORED_BATCHES]
         with (
             self.runtime.hardware.autocast(),
             net.subnet(widths, 0) as model,
-            own_statistics(model, self.task.caller.eval_mode),
+            own_statistics(model, self.task.eval_mode),
         ):
             losses = [float(self.task.forward(model, each).loss) for each in batches]
         return finite_or_worst(-fmean(losses))
@@ -145,5 +145,5 @@ class _Recalibrating(Cutter):
 
     def measure(self, net: Supernet) -> None:
         if net is not self.original:
-            self.task.recalibrate(net.model, len(self.task.sample))
+            self.task.recalibrate(net.model, len(self.task.calibration))
         super().measure(net)

@@ -14,7 +14,7 @@ from cafenet.methods.distillation import distilled, is_behind
 from cafenet.recipes.schema import ShrinkSettings
 from cafenet.tasks.distillation import block_loss
 from cafenet.tasks.example_cache import ExampleCache
-from cafenet.tasks.objective import class_dims
+from cafenet.tasks.outputs import class_dims
 from experiments.benchmark.peer_models import last_layer, transformer_blocks
 from experiments.benchmark.peer_settings import PeerSettings
 from experiments.benchmark.workload import Workload, inputs_of, labels_of

@@ -10,11 +10,10 @@ from cafenet.engine.optimizer import OptimizerFactory
 from cafenet.errors import InputError
 from cafenet.recipes.reading import Flat
 from cafenet.recipes.schema import ShrinkSettings
-from cafenet.tasks.calls import BatchLoss
-from cafenet.tasks.loader import Loader, is_dataset
-from cafenet.tasks.metrics import Evaluate, is_stateful
-from cafenet.tasks.objective import Metric
-from supernet.tensors import copied
+from cafenet.tasks.calls import BatchLoss, Metric
+from cafenet.tasks.loader import Loader
+from cafenet.tasks.metrics import Evaluate
+from cafenet.tasks.sources import is_dataset
 
 _KEYS_OF_OUR_OPTIMIZER = ("shrink.lr", "shrink.kernel_lr", "shrink.weight_decay")
 
@@ -42,13 +41,6 @@ class Arguments:
             raise InputError("The model has lazy layers without a size. Run it once on an example.")
         if all(self.settings.get(key) is None for key in ("budget", "shrink.max_drop")):
             raise InputError('Give a budget, such as budget="50%", or a max_drop, such as 1.0.')
-        for name in ("loss", "metric", "batch_loss", "evaluate"):
-            given = getattr(self, name)
-            if not (given is None or callable(given) or (name == "metric" and is_stateful(given))):
-                raise InputError(f"`{name}` must be a function, not {given!r:.80}.")
-        for plain, general in (("loss", "batch_loss"), ("metric", "evaluate")):
-            if getattr(self, plain) is not None and getattr(self, general) is not None:
-                raise InputError(f"Give either `{plain}` or `{general}`: one would go unused.")
         if self.optimizer is not None and (unused := self.settings.keys() & _KEYS_OF_OUR_OPTIMIZER):
             raise InputError(f"With `optimizer`, {min(unused)} would go unused. Set it there.")
         if "shrink.batch_size" in self.settings and not any(
@@ -61,23 +53,4 @@ class Arguments:
             Loader(getattr(self, name), name, device, settings.batch_size)
             for name in ("train", "val")
         )
-        if train.is_one_shot and settings.epochs > 1:
-            raise InputError(
-                "`train` is a generator, which can be read once, and not for several epochs. "
-                "Give a DataLoader, a list, or another object that can be iterated again; or give "
-                "epochs=1."
-            )
-        if settings.epochs and not any(each.requires_grad for each in self.model.parameters()):
-            raise InputError("No parameter has requires_grad, so nothing can train. Give epochs=0.")
-        if train.is_one_shot:
-            train.hold(None if settings.epochs else settings.calibration_examples)
-        if val.is_one_shot:
-            val.hold()
         return train, val
-
-
-def working_copy(model: nn.Module, device: torch.device, widened: bool = True) -> nn.Module:
-    """A copy to run at will: even a forward pass may change weights, as `max_norm` does."""
-    own = copied(model).to(device)
-    is_half = any(each.dtype in (torch.float16, torch.bfloat16) for each in own.parameters())
-    return own.float() if widened and is_half else own

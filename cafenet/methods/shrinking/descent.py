@@ -110,7 +110,7 @@ class Descent:
 
     def cutter(self, choose: Chooser) -> Cutter:
         settings, min_ratio = self.recipe.shrink, self.recipe.space.min_ratio
-        self.task.caller.eval_mode(self.runtime.hardware.place(self.net).model)
+        self.task.eval_mode(self.runtime.hardware.place(self.net).model)
 
         def weights(stage: Stage) -> dict[str, float]:
             kept = kept_share(self.net, self.constraints.within(stage.budget))

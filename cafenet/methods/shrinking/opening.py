@@ -29,9 +29,9 @@ from cafenet.methods.presets import (
     read_preset,
     stage_count,
 )
-from cafenet.methods.shrinking.arguments import Arguments, working_copy
+from cafenet.methods.shrinking.arguments import Arguments
 from cafenet.methods.shrinking.begun import refuse_late_baseline, settings_as_begun
-from cafenet.methods.shrinking.checking import signatures, tried_hardware, tried_task
+from cafenet.methods.shrinking.checking import tried_hardware
 from cafenet.methods.shrinking.descent import Descent
 from cafenet.methods.shrinking.planning import Planner
 from cafenet.methods.shrinking.shrinker import Shrinker
@@ -42,9 +42,10 @@ from cafenet.runs.folder import PROFILE, RunFolder
 from cafenet.runs.manifest import begun_run, new_manifest
 from cafenet.runs.tensor_files import checksum
 from cafenet.seeding import seeded
-from cafenet.tasks.dry_run import require_finite
+from cafenet.tasks.batch import upcast
+from cafenet.tasks.data_file import UserData
+from cafenet.tasks.dry_run import dry_run, require_finite, signatures, working_copy
 from cafenet.tasks.loader import Loader
-from cafenet.tasks.objective import upcast
 from cafenet.tasks.task import Task
 from cafenet.zoo.sources import describe
 from cafenet.zoo.structure import model_structure
@@ -92,13 +93,25 @@ def open_shrinker(
         for loader in (train, val):
             stack.enter_context(loader.borrowed())
             progress.say(loader.summary())
-        with runtime.hardware.bf16_matmul():
-            task = tried_task(arguments, train, val, recipe, ranks)
+        functions = ("loss", "metric", "batch_loss", "evaluate")
+        limit = recipe.shrink.time_limit
+        task = dry_run(
+            model,
+            train,
+            val,
+            UserData(**{name: getattr(arguments, name) for name in functions}),
+            calibration_examples=recipe.shrink.calibration_examples,
+            seed=recipe.seed,
+            is_trained=True,
+            trains=trains,
+            deadline=started + limit / 2 if limit else None,
+            ranks=ranks,
+        )
         optimizer = arguments.optimizer and checked_optimizer(
             arguments.optimizer, working_copy(model, device)
         )
 
-        example = task.caller.inputs(task.model, train.first)
+        example = task.inputs(task.model, train.first)
         with progress.task("Tracing the model", 1):
             build = partial(
                 Supernet,
@@ -157,7 +170,7 @@ def open_shrinker(
         if writer:
             identity = _identity(model, task, val, recipe, base) | {"optimizer": optimizer}
             manifest = new_manifest("shrink", recipe, identity, base) | {
-                "computes": signatures(task, val, net.model, metric),
+                "computes": signatures(task, net.model, metric),
                 "model": name,
                 "frozen": net.frozen,
                 "budget": {} if recipe.budget is None else constraints.limits,
@@ -171,7 +184,7 @@ def open_shrinker(
             f"max_drop {recipe.shrink.max_drop}": recipe.shrink.max_drop,
         }
         progress.say(
-            f"{name}: {task.evaluator.name} {metric:.4g}, {format_count(base['flops'])} FLOPs "
+            f"{name}: {task.metric_name} {metric:.4g}, {format_count(base['flops'])} FLOPs "
             f"(multiply-adds), {', '.join(aim for aim in aims if aims[aim] is not None)}, "
             f"{len(net.groups)} variables; {runtime.hardware}"
             + (f"; writing to {folder.path}" if folder else "")
@@ -213,10 +226,6 @@ def _identity(
     return {
         "model": digest(*model_structure("", model), base["flops"]),
         "weights": checksum(weights),
-        "data": digest(
-            task.train.contents(task.sample),
-            val.contents(),
-            recipe.shrink.epochs and task.train.length,
-        ),
+        "data": task.released_data_digest(bool(recipe.shrink.epochs)),
         "budget": recipe.budget and budget_identity(recipe.budget, base),
     }

@@ -15,7 +15,7 @@ from cafenet.methods.shrinking.cutting import Allocator
 from cafenet.methods.shrinking.descent import Descent
 from cafenet.methods.shrinking.trial_cut import CutSeconds, Timings, time_a_cut
 from cafenet.recipes.schema import MAX_EPOCHS, ShrinkSettings
-from cafenet.tasks.objective import upcast
+from cafenet.tasks.batch import upcast
 
 # Estimates err to both sides.
 _AIMED_SHARE = 0.98
@@ -64,11 +64,11 @@ class Planner:
         with descent.runtime.progress.task("Timing a cut", 1):
             cut = time_a_cut(descent, allocate, lambda seconds: True, roughly)
         plan, durations = ranks.from_leader(lambda: self._plan(descent, cut, call.left(), given))
-        if (batches := plan.pop("batches")) < len(task.sample):
+        if (batches := plan.pop("batches")) < len(task.calibration):
             # A resumed run finds its batches again from this number, by the first one's size.
-            size = task.caller.inputs(task.model, upcast(task.train.first)).batch_size()
+            size = task.inputs(task.model, upcast(task.train.first)).batch_size()
             plan["calibration_examples"] = batches * size
-            task = replace(task, sample=upcast(task.train.sample(batches, recipe.seed)))
+            task = replace(task, calibrator=replace(task.calibrator, count=batches, deadline=None))
         if recipe.shrink.max_drop is not None:
             del plan["stages"]
         recipe = recipe.model_copy(update={"shrink": recipe.shrink.model_copy(update=plan)})
@@ -85,7 +85,7 @@ class Planner:
         )
         plan = {
             "refit_passes": (settings.refit_passes or 0) * cut.has_refit,
-            "batches": len(descent.task.sample),
+            "batches": len(descent.task.calibration),
             "stages": _CUTS_WITHIN_A_DROP if settings.stages == "auto" else settings.stages,
         }
 

@@ -23,7 +23,7 @@ from cafenet.methods.shrinking.storing import card_of, finished_result, record_s
 from cafenet.methods.shrinking.within_drop import WithinDrop
 from cafenet.runs.card import ModelCard
 from cafenet.runs.folder import WIDTHS
-from cafenet.tasks.objective import upcast
+from cafenet.tasks.batch import upcast
 from cafenet.zoo.network_files import narrowed_card
 from flops.constraints import Constraints
 from search.stages import Stage, geometric_stages

@@ -58,7 +58,7 @@ class CutSeconds:
         return self.fixed + batches * (self.importance + refit)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _TimedTask(Task):
     timings: Timings
 
@@ -77,7 +77,7 @@ def time_a_cut(
     """
     net, constraints, timings = descent.net, descent.constraints, Timings()
     parts = {each.name: getattr(descent.task, each.name) for each in fields(descent.task)}
-    task = replace(_TimedTask(**parts, timings=timings), sample=descent.task.sample[:1])
+    task = _TimedTask(**parts, timings=timings).with_calibration(descent.task.calibration[:1])
     quiet = replace(descent.runtime, progress=Progress(quiet=True))
     cutter = replace(descent, task=task, runtime=quiet).cutter(by_importance(allocate, constraints))
     widest = constraints.costs(list(net.widest.values()))

@@ -6,8 +6,8 @@ import torch
 
 from cafenet.errors import InputError
 from cafenet.recipes.schema import ImageSettings, Recipe
+from cafenet.tasks.batch import value_range
 from cafenet.tasks.images.sets import Data, Split
-from cafenet.tasks.values import value_range
 
 _LARGEST_STD = 2
 _NAMED_CLASSES = 10

@@ -13,13 +13,13 @@ from cafenet.files import user_path
 from cafenet.hashing import digest
 from cafenet.progress import Progress
 from cafenet.recipes.schema import MAX_IMAGE_SIZE, Recipe
+from cafenet.tasks.batch import check_values
 from cafenet.tasks.images.cifar import download_cifar, read_cifar
 from cafenet.tasks.images.folder import read_folder
 from cafenet.tasks.images.npz import read_npz
 from cafenet.tasks.images.pictures import ResizeTransform
 from cafenet.tasks.images.sets import Data
 from cafenet.tasks.images.sources import Source, array_source, dataset_source
-from cafenet.tasks.values import check_values
 
 DataSource = str | os.PathLike[str] | tuple[Any, Any]
 

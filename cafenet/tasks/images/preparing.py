@@ -10,13 +10,14 @@ from cafenet.progress import Progress
 from cafenet.recipes.reading import Flat, validate
 from cafenet.recipes.schema import Recipe, TrainingSettings
 from cafenet.seeding import seeded
+from cafenet.tasks.calls import guarded
 from cafenet.tasks.images.batches import downscaled
 from cafenet.tasks.images.checks import check_settings, summary
 from cafenet.tasks.images.defaults import suited_defaults
 from cafenet.tasks.images.loading import DataSource, load_data, pixel_statistics
 from cafenet.tasks.images.sets import Data
 from cafenet.tasks.images.task import classifies
-from cafenet.tasks.objective import Objective, guarded
+from cafenet.tasks.objective import Objective
 from cafenet.zoo.classifier import fit_classifier
 from cafenet.zoo.names import parse_name
 from cafenet.zoo.resetting import holds_loaded_weights, rebuilt, reset_parameters

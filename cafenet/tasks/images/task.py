@@ -9,10 +9,13 @@ import torch
 
 from cafenet.recipes.schema import AugmentSettings, Recipe, SearchSettings, TrainingSettings
 from cafenet.tasks.batch import Forward, Model, Shard
+from cafenet.tasks.calls import Metric
 from cafenet.tasks.distillation import distillation_loss
 from cafenet.tasks.images.batches import Batcher, downscaled, even_batches, steps_per_epoch
 from cafenet.tasks.images.sets import Batch, Data, Split
-from cafenet.tasks.objective import Metric, Objective, accuracy, class_dims, mean_over, portable
+from cafenet.tasks.metrics import portable
+from cafenet.tasks.objective import Objective, accuracy, mean_over
+from cafenet.tasks.outputs import class_dims
 from cafenet.tasks.probing import probes_of
 from cafenet.zoo.classifier import logits_of
 from supernet.pruning.importance import Probe

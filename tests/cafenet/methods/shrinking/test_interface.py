@@ -159,7 +159,6 @@ class ReadOnce:
 MISTAKES = {
     "`train` yields no batch": lambda: {"train": []},
     "`val` yields no batch": lambda: {"val": DataLoader([])},
-    "read once, and not for several epochs": lambda: {"train": iter(blobs()), "epochs": 2},
     "read only once": lambda: {"train": ReadOnce()},
     "not a str": lambda: {"train": "pictures"},
     "these are examples": lambda: {"train": list(zip(*blobs()[0], strict=True))},
