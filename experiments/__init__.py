@@ -1,1 +1,1 @@
-"""Benchmarks and studies. Each module is one command: `python -m experiments.NAME --help`."""
+"""The commands that give the manual's figures, or check a promise: `python -m experiments.NAME`."""

@@ -5,6 +5,7 @@ On CUDA the masked step is a captured graph, and on other devices it runs eagerl
 
 import argparse
 import gc
+import json
 import sys
 import time
 from typing import Any
@@ -19,8 +20,7 @@ from cafenet.engine.optimizer import Optimizer
 from cafenet.engine.steps import Step
 from cafenet.methods.supernet_steps import MaskedStep, MinMinStep
 from cafenet.recipes.schema import SupernetSettings
-from experiments.harness import cross_entropy, save_result
-from experiments.speed.turns import ratio, spread
+from experiments.harness import cross_entropy, ratio, spread
 from supernet.devices import has_float64
 
 _ACCUMULATED = 2
@@ -102,7 +102,7 @@ def main() -> None:
             found[f"r={offset}"] = {"gradient error": error} | timings(
                 net, images, labels, hardware, options.steps
             )
-    save_result(f"masked_step_{hardware.device.type}", {options.model: found})
+    print(json.dumps(found, indent=1))
     sys.exit(
         not all(each["gradient error"] < tolerance(hardware.device) for each in found.values())
     )

@@ -4,7 +4,6 @@ Each figure is the peak resident size of a process of its own. Weights and batch
 the batches are made as they are read, so that the data itself takes no room.
 """
 
-import argparse
 import resource
 import sys
 from collections.abc import Iterator
@@ -21,7 +20,13 @@ from torch import nn
 import cafenet
 
 MODELS = {"resnet18": "25%", "distilbert": "50%"}
-_BATCHES = 8
+# The batches, and the epochs of `shrink`.
+CASES = {
+    "plain fine-tuning": (8, None),
+    "`shrink`": (8, 1),
+    "with ten times the data": (80, 1),
+    "with `epochs=0`": (8, 0),
+}
 
 
 @dataclass(frozen=True)
@@ -67,33 +72,20 @@ def peak_gb(name: str, batches: int, epochs: int | None) -> float:
     else:
         options: Any = {"budget": MODELS[name], "epochs": epochs, "settings": {"device": "cpu"}}
         cafenet.shrink(model, train, Batches(name, 2), quiet=True, **options)
-    return round(peak_bytes() / 1e9, 2)
-
-
-def peak_bytes() -> int:
     unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
 def main() -> None:
     # Not at the top, where it would load CafeNet into the plain process too.
-    from experiments.harness import save_result
+    from experiments.harness import publish
 
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    cases = {
-        "fine-tuning": (_BATCHES, None),
-        "shrink": (_BATCHES, 1),
-        "shrink, ten times the data": (10 * _BATCHES, 1),
-        "shrink, no training": (_BATCHES, 0),
-    }
-    for name in parser.parse_args().models:
-        with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-            peaks = {
-                case: pool.submit(peak_gb, name, *each).result() for case, each in cases.items()
-            }
-        ratios = {case: round(peak / peaks["fine-tuning"], 2) for case, peak in peaks.items()}
-        save_result("memory", {name: {"GB": peaks, "over fine-tuning": ratios}})
+    rows = []
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        for name, budget in MODELS.items():
+            peaks = [pool.submit(peak_gb, name, *case).result() for case in CASES.values()]
+            rows.append([f"{name} at {budget}", *(f"{peak:.2f} GB" for peak in peaks)])
+    publish("experiments.memory", ["model", *CASES], rows)
 
 
 if __name__ == "__main__":

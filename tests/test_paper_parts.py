@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from experiments.benchmark import paper_parts
 from experiments.benchmark.ours import VARIANTS, shrink
 from experiments.benchmark.workload import Workload
-from experiments.other_scores import complement, from_the_end
 from supernet.network import Supernet
 from tests.support import chain
 
@@ -45,12 +44,3 @@ def test_the_zone_trains_drawn_widths_in_its_patterns(workload, variant, pattern
     widths_after(workload, variant)
     assert {pattern for _, pattern in seen} == patterns
     assert len({widths for widths, _ in seen}) > 1
-
-
-def test_widths_and_their_complement_from_the_end_use_each_channel_once():
-    net, widths = Supernet(chain(3, 32, 32), torch.randn(2, 3, 4, 4), 0), {"0.0": 8, "1.0": 24}
-    first = net.extract(widths)
-    with from_the_end(net):
-        last = net.extract(complement(net, widths))
-    assert torch.equal(torch.cat([first[0][0].weight, last[0][0].weight]), net.model[0][0].weight)
-    assert torch.equal(net.extract(widths)[0][0].weight, first[0][0].weight)

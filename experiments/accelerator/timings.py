@@ -18,8 +18,7 @@ from cafenet.recipes.schema import SupernetSettings
 from experiments import masked_step
 from experiments.accelerator.checks import within
 from experiments.accelerator.isolation import Findings
-from experiments.harness import cross_entropy
-from experiments.speed.turns import ratio, spread
+from experiments.harness import cross_entropy, ratio, spread
 from supernet.tensors import Inputs, sent
 
 _TURNS = 5

@@ -1,1 +1,0 @@
-"""The speed benchmark. `python -m experiments.speed --help` lists its parts."""
