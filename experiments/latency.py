@@ -1,6 +1,7 @@
 """How well a latency profile predicts widths that it has not seen. It needs an idle machine."""
 
 from statistics import median
+from typing import Any
 
 import torch
 
@@ -17,7 +18,7 @@ RUNTIMES = {"PyTorch": "pytorch", "ONNX Runtime": "onnxruntime"}
 UNSEEN_SEEDS = range(1000, 1020)
 
 
-def errors_of(model: str, runtime: str) -> str:
+def errors_of(model: str, runtime: Any) -> str:
     images = torch.zeros(1, 3, 32, 32)
     net, example = cafenet.Supernet(cafenet.create_model(model), images), Inputs.of(images)
     profile = measure_profile(net, example, LatencySettings(runtime=runtime, threads=1), Progress())

@@ -27,7 +27,7 @@ from experiments.channel_bench import (
 )
 from experiments.harness import RESULTS, publish, table_of
 
-Table = Mapping[str, Mapping[str, float]]
+Table = dict[str, dict[str, float]]
 
 DRAWN = 300
 SETTINGS: Flat = {

@@ -63,7 +63,7 @@ def through_python(name: str) -> Seconds:
     labels = torch.tensor(arrays["y_train"])
     batches = list(zip(images.split(BATCH_SIZE), labels.split(BATCH_SIZE), strict=True))
     cut: dict[str, Any] = {"budget": "50%", "epochs": 0, "out": "by-python", "quiet": True}
-    calls = {
+    calls: dict[str, Callable[[], Any]] = {
         "start-up": partial(python, "-c", "from cafenet import shrink"),
         "tracing": partial(cafenet.Supernet, model, images[:1]),
         "the cut": partial(cafenet.shrink, model, batches, batches, **cut),
