@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from cafenet.api import evaluate, export, load, retrain, run, search, shrink
     from cafenet.zoo import create_model
     from supernet.network import Supernet
-    from supernet.rules.table import register_rule
+    from supernet.rules.operation import register_rule
 
 __all__ = [
     "InputError",
@@ -37,7 +37,7 @@ _HOMES = {
     "evaluate": "cafenet.api",
     "export": "cafenet.api",
     "load": "cafenet.api",
-    "register_rule": "supernet.rules.table",
+    "register_rule": "supernet.rules.operation",
     "retrain": "cafenet.api",
     "run": "cafenet.api",
     "search": "cafenet.api",

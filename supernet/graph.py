@@ -60,8 +60,6 @@ class ChannelGraph:
     """Channels that are normalised or reduced together, so dropping one is not zeroing it."""
     producers: list[Producer] = field(default_factory=list)
     attributes: dict[Attribute, Ids] = field(default_factory=dict)
-    layer_attributes: set[Attribute] = field(default_factory=set)
-    """Those that a rule knows by name. The others were seen to be passed as sizes."""
     same_sizes: list[tuple[Ids, Ids]] = field(default_factory=list)
     """Dimensions of which one was given the length of the other."""
     products: dict[Call, list[list[Size]]] = field(default_factory=dict)
@@ -72,8 +70,10 @@ class ChannelGraph:
     splits: dict[Split, Ids] = field(default_factory=dict)
     within_heads: Collection[Split] = ()
     """The splits in which another dimension, that of the heads, must follow the width."""
-    newer: list[Ids] = field(default_factory=list)
-    """Channels that release 0.1 could not follow, so its widths and profiles lack them."""
+    split_by_attribute: set[Split] = field(default_factory=set)
+    """Those given a module's attribute as a size, such as `num_heads`, which can follow a cut."""
+    inferred_splits: set[Split] = field(default_factory=set)
+    """Those in which the size that follows the width is given as -1."""
 
     def new_ids(self, count: int) -> Ids:
         self.id_count += count

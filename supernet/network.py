@@ -2,9 +2,10 @@
 
 import copy
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -19,18 +20,15 @@ from search.strategy import run_search
 from supernet.dimensions import Dimension, Widths
 from supernet.dimensions.depth import Depth
 from supernet.dimensions.resolution import Resolution
-from supernet.dimensions.width import Width
-from supernet.groups import Variable
-from supernet.layout import Cut, Layout
-from supernet.limits import DIMENSIONS, MAX_OFFSET, MAX_WIDEN
-from supernet.output_importance import output_importance
-from supernet.patterns import pattern_count, sharing_degree
+from supernet.dimensions.width import Width, pattern_count, sharing_degree
+from supernet.layout import Cut, Layout, widen_model
+from supernet.pruning.importance import Probe, measure_importance
 from supernet.recording import Ids
 from supernet.space import SearchSpace
 from supernet.statistics import recalibrate
-from supernet.tensors import Inputs, copied, device_of, map_tensors
-from supernet.variables import find_variables
-from supernet.widening import widen_model
+from supernet.tensors import Inputs, copied, device_of, map_tensors, require_weights, tensors_in
+from supernet.tracing.variables import find_variables
+from supernet.variables import DIMENSIONS, MAX_OFFSET, MAX_WIDEN, Variable
 
 
 class Supernet(nn.Module):
@@ -46,6 +44,12 @@ class Supernet(nn.Module):
             By default it is chosen so that a typical group has up to 16 bins.
         freeze: Names or glob patterns of layers, or of their parents, that keep their width.
         dimensions: Any of "width", "heads", "depth" and "resolution".
+        more_inputs: Further calls of the model, as `example_input`. What only they run is cut
+            along with the rest. The FLOPs are those of `example_input`.
+        frozen: The `frozen` of an earlier supernet. Those layers stay frozen, so that the groups
+            are the ones that its widths and weights mean.
+        within_heads: Where written-out attention infers a head's size, cut the channels within
+            all heads, and not their number. So it is where "heads" is no dimension.
     """
 
     def __init__(
@@ -59,15 +63,21 @@ class Supernet(nn.Module):
         bin_size: float | None = None,
         freeze: Sequence[str] = (),
         dimensions: Collection[str] = ("width", "heads"),
+        more_inputs: Iterable[Any] = (),
+        frozen: Mapping[str, str] | None = None,
+        within_heads: bool = False,
     ) -> None:
         super().__init__()
         freeze, dimensions = (
             [each] if isinstance(each, str) else list(each) for each in (freeze, dimensions)
         )
         _check_options(model, offset, align, widen, bin_size, dimensions)
-        found = find_variables(model, example_input, dimensions, freeze, align, widen)
+        found = find_variables(
+            model, example_input, dimensions, freeze, frozen or {}, within_heads, align, widen
+        )
         self.offset, self.patterns, self.training = offset, pattern_count(offset), model.training
         self.found, self.frozen, self.cost_models = found, dict(found.frozen), dict(found.costs)
+        self.within_heads = within_heads
         counts = [group.max_width // group.unit for group in found.groups if not group.values]
         self._adopt(*widen_model(model, found.layout, counts), found.groups)
         self.adopt_bins(self.space().binned(bin_size, self.cost_models["flops"].sensitivities))
@@ -152,16 +162,30 @@ class Supernet(nn.Module):
         For trained weights, before the supernet is trained. `batches` are as for `calibrate`;
         a few dozen small ones do. No tensor moves, so the model's own widths compute the same.
         """
-        layout = self.width.layout
-        with torch.inference_mode(False), torch.enable_grad():
-            net = copy.deepcopy(self).eval().requires_grad_()
-            importance = output_importance(
-                net, net.model, layout, self._inputs_of(batches), self.found.cached_outputs
+        generator = torch.Generator().manual_seed(0)
+
+        def projection(inputs: Inputs, model: nn.Module) -> torch.Tensor:
+            """In place of a loss, which would need labels."""
+            # A tensor that was made in inference mode cannot enter a graph, but its clone can.
+            outputs = enumerate(tensors_in(inputs.map(torch.clone).feed(model)))
+            terms = (
+                (each * torch.randn(each.shape, generator=generator).to(each.device)).sum()
+                for at, each in outputs
+                if each.is_floating_point() and at not in self.found.cached_outputs
             )
-        orders = []
-        for group, order in zip(self.width.variables, layout.orders, strict=True):
-            own, added = np.split(order, [group.width // group.unit])
-            orders.append(np.r_[own[np.argsort(-importance[own], kind="stable")], added])
+            return sum(terms, torch.zeros(()))
+
+        calls = map(Inputs.of, self._inputs_of(batches))
+        probes = (Probe(partial(projection, each), each.batch_size()) for each in calls)
+        own = self.width.atoms(self.space().named([each.whole for each in self.groups]), 0)
+        with torch.inference_mode(False):
+            net = self.narrowed(own, {})[0].eval()
+            # No refit follows, so a channel counts whether or not the others could replace it.
+            saliency = measure_importance(net.model, net.width.layout, probes).saliency
+        orders = [
+            np.r_[atoms[np.argsort(-saliency[atoms], kind="stable")], order[len(atoms) :]]
+            for atoms, order in zip(own, self.width.layout.orders, strict=True)
+        ]
         self.width.reorder(orders)
 
     def extract(self, widths: Widths, pattern: int = 0) -> nn.Module:
@@ -220,12 +244,6 @@ class Supernet(nn.Module):
             dimension.variables = [
                 replace(group, pinned=group.name in names) for group in dimension.variables
             ]
-
-    def count_as_before(self, reasons: Collection[str]) -> None:
-        """Leave out of the FLOPs what a run left out, as its `reasons` for freezing show."""
-        found = self.found
-        if found.seen_flops and any(f"{call} has no rule" in reasons for call in found.unseen):
-            self.cost_models["flops"] = found.seen_flops
 
     @contextmanager
     def subnet(
@@ -307,6 +325,7 @@ def _check_options(
         raise TypeError(f"The model must be an nn.Module, not {type(model).__name__}.")
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise ValueError("The model has lazy layers without a size. Run it once on an example.")
+    require_weights(model)
     if not (isinstance(offset, int) and 0 <= offset <= MAX_OFFSET):
         raise ValueError(f"offset must be a whole number from 0 to {MAX_OFFSET}, not {offset!r}.")
     if not (isinstance(align, int) and align >= 1):

@@ -15,7 +15,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from supernet.devices import forked_generators, seed_generators
-from supernet.sizes import TracedSize
 from supernet.tensors import Inputs, map_tensors, named_tensors, tensors_in
 
 Ids = NDArray[np.int64]
@@ -259,3 +258,27 @@ class _Recorder(TorchFunctionMode):
         for tensor, output in zip(results, outputs, strict=True):
             self.values[tensor] = output
         self.trace.calls.append(Call(target, self._modules[-1], args, kwargs, inputs, outputs))
+
+
+class TracedSize(int):
+    """Arithmetic gives plain integers. Only a size that is passed on as it is keeps its source."""
+
+    source: Any
+    """The name of an attribute of `module`, or a (Value, dimension) that `module` asked for."""
+    module: str
+    tracing: object
+    """A cache, such as that of einops, may hand out the sizes of another model."""
+
+    @classmethod
+    def of(cls, size: int, source: Any, module: str, tracing: object) -> "TracedSize":
+        traced = cls(size)
+        traced.source, traced.module, traced.tracing = source, module, tracing
+        return traced
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+    def serves(self, module: str, tracing: object) -> bool:
+        """Whether a call in `module` can have got it first-hand: from itself, above or below."""
+        outer, inner = sorted([self.module, module], key=len)
+        return self.tracing is tracing and (not outer or f"{inner}.".startswith(f"{outer}."))

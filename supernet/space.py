@@ -13,7 +13,7 @@ from flops.constraints import Constraints
 from search.importance_cut import Saliency, cut_with_blocks
 from search.space import BUDGET_TOLERANCE, Candidate, Limit, Space
 from supernet.dimensions import Widths
-from supernet.groups import Variable
+from supernet.variables import Variable
 
 MarginalCosts = Callable[[Sequence[int]], list[float]]
 """From the groups' widths to what one channel of each costs, which bins are sensitive to."""
@@ -38,10 +38,7 @@ class SearchSpace:
         return tuple(widths[group.name] for group in self.groups)
 
     def checked(self, widths: Widths) -> dict[str, int]:
-        """`widths` in the groups' order. Raises ValueError unless they are legal.
-
-        They may omit the groups that release 0.1 could not search, which then stay whole.
-        """
+        """`widths` in the groups' order. Raises ValueError unless they are legal."""
         if not isinstance(widths, Mapping):
             raise ValueError(f"Widths must map group names to channels, not be {widths!r}.")
         names = [group.name for group in self.groups]
@@ -49,7 +46,6 @@ class SearchSpace:
             name = min(map(str, unknown))
             cause = f"it is frozen: {self.frozen[name]}" if name in self.frozen else None
             raise ValueError(f"{name!r} is no width group; {cause or f'these are: {names}'}.")
-        widths = {group.name: group.whole for group in self.groups if group.newer} | dict(widths)
         for group in self.groups:
             if group.name not in widths:
                 raise ValueError(f"The widths lack the group {group.name!r}.")

@@ -157,6 +157,14 @@ def throwaway(model: nn.Module) -> nn.Module:
     return copied(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
+def require_weights(model: nn.Module) -> None:
+    if absent := [name for name, each in named_tensors(model).items() if each.is_meta]:
+        raise ValueError(
+            f"{absent[0]} has no values: it is on the meta device, where a device_map leaves "
+            "offloaded weights. Load the whole model onto one device."
+        )
+
+
 def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters(), torch.empty(0)).device
 

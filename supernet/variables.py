@@ -1,137 +1,76 @@
-"""All that can change in a model, in the dimensions that are asked for, and what it costs."""
+"""The variables of a search, and their bounds. Recipes read this, so it imports no model."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Literal, get_args
 
-import torch
-from torch import nn
-
-from flops.cost import CostByResolution, Polynomial
-from supernet.block_outputs import BlockOutput
-from supernet.groups import Variable
-from supernet.layout import Layout
-from supernet.recording import Ids
-from supernet.tensors import is_within
-from supernet.tracing.blocks import block_outputs, residual_blocks
-from supernet.tracing.checking import checked_grouping
-from supernet.tracing.costs import Costs
-from supernet.tracing.grouping import DependencyGroup, Grouping, frozen_by_name
-from supernet.tracing.heads import cached_outputs
-from supernet.tracing.resolutions import Resizing, image_sides, smaller_resolutions
-from supernet.tracing.selections import deciding_weights
-from supernet.tracing.stacks import Block, removable_blocks
-from supernet.tracing.tracer import TracedModel, trace_model
+DimensionName = Literal["width", "heads", "depth", "resolution"]
+DIMENSIONS = get_args(DimensionName)
+MAX_OFFSET = 6
+MAX_WIDEN = 8.0
 
 
 @dataclass(frozen=True)
-class Variables:
-    groups: list[Variable]
-    """Those of channels, then one for each of the `blocks`, and last the resolution."""
-    layout: Layout
-    blocks: list[Block]
-    resizings: dict[int, Resizing]
-    costs: dict[str, Polynomial]
-    frozen: dict[str, str]
-    fixed_blocks: dict[str, str]
-    fixed_flops: dict[str, int]
-    unseen: set[str]
-    """The calls that torch's own counter misses, and `seen_flops` leaves out."""
-    seen_flops: Polynomial | None
-    cached_outputs: list[int]
-    takes_tensors: list[bool]
-    deciding_weights: set[str]
-    block_outputs: list[BlockOutput]
+class Variable:
+    """Channels that change together. All numbers count output channels of the first layer.
 
+    A block is a group too, of width 1 or 0, and so is the height of the images.
+    """
 
-def find_variables(
-    model: nn.Module,
-    example: Any,
-    dimensions: Collection[str],
-    freeze: Sequence[str],
-    align: int,
-    widen: float,
-) -> Variables:
-    def atom_counts(tied: DependencyGroup) -> list[int]:
-        return [width // tied.unit for width in Variable.of(tied, align, widen).legal_widths()]
+    name: str
+    layers: tuple[str, ...]
+    width: int
+    """In the user's model."""
+    max_width: int
+    step: int
+    bin: int
+    sensitivity: float = 0.0
+    """The FLOPs that one channel costs in the full supernet."""
+    unit: int = field(default=1, repr=False)
+    mixed: bool = field(default=False, repr=False)
+    dimension: DimensionName = "width"
+    """With "heads", the width falls by whole attention heads."""
+    pinned: bool = field(default=False, repr=False)
+    """Searches leave it whole."""
+    block: str | None = field(default=None, repr=False)
+    """The variable of the block that holds all its layers."""
+    values: tuple[int, ...] = field(default=(), repr=False)
+    """All legal ones, ascending, where they are no numbers of channels."""
 
-    traced = trace_model(model, example)
-    requested, layers = frozen_by_name(traced, freeze)
-    grouping = checked_grouping(traced, requested + _left_out(traced, dimensions), atom_counts)
-    groups, layout = (
-        [Variable.of(tied, align, widen) for tied in grouping.groups],
-        grouping.layout(),
-    )
+    @classmethod
+    def listed(
+        cls,
+        name: str,
+        dimension: DimensionName,
+        values: tuple[int, ...],
+        layers: tuple[str, ...] = (),
+    ) -> "Variable":
+        own = values[-1]
+        return cls(name, layers, own, own, 1, 1, dimension=dimension, values=values)
 
-    blocks: list[Block] = []
-    fixed_blocks: dict[str, str] = {}
-    if "depth" in dimensions:
-        bypasses, fixed_blocks = residual_blocks(traced, grouping, layers)
-        blocks, needed = removable_blocks(traced, bypasses)
-        fixed_blocks |= needed
-        groups = _with_blocks(groups, blocks)
-    costs = Costs(traced, grouping, blocks)
-    flops: Polynomial = costs.flops()
-    params: Polynomial = costs.params()
+    @property
+    def whole(self) -> int:
+        return min(self.width, self.max_width)
 
-    resizings = {}
-    if "resolution" in dimensions:
-        least = [tied.atoms[: atom_counts(tied)[0]] for tied in grouping.groups]
-        narrowest = layout.resized(model, layout.positions(least))
-        smaller = smaller_resolutions(traced, costs, [each.width for each in groups], narrowest)
-        resizings = {height: resizing for height, (resizing, _) in smaller.items()}
-        own = (image_sides(traced.inputs) or (0,))[0]
-        heights = (*sorted(smaller), own)
-        groups.append(Variable.listed(_free("resolution", groups), "resolution", heights))
-        by_height = {height: cost for height, (_, cost) in smaller.items()}
-        flops = CostByResolution(by_height | {own: costs.flops()})
-        params = CostByResolution(dict.fromkeys(heights, costs.params()))
+    def allows(self, width: int) -> bool:
+        if self.values:
+            return width in self.values and width <= self.max_width
+        return 0 < width <= self.max_width and (width % self.step == 0 or width == self.width)
 
-    in_eval = traced.traces[False]
-    cached = cached_outputs(traced.graph, in_eval)
-    unseen = {str(call) for call in traced.graph.unseen}
-    return Variables(
-        groups,
-        layout,
-        blocks,
-        resizings,
-        {"flops": flops, "params": params},
-        grouping.frozen_layers(),
-        fixed_blocks,
-        costs.fixed_flops(),
-        unseen,
-        costs.flops(seen_only=True) if unseen and not resizings else None,
-        [index for index, value in enumerate(in_eval.outputs) if value in cached],
-        [torch.is_tensor(each) for each in traced.inputs.args],
-        deciding_weights(traced),
-        block_outputs(traced, grouping),
-    )
+    def legal_widths(self, min_ratio: float = 0.0) -> list[int]:
+        """Ascending: the multiples of the step and the model's own width, from `min_ratio` up."""
+        if self.pinned:
+            return [self.whole]
+        if self.values:
+            return list(filter(self.allows, self.values))
+        widths = {*range(self.step, self.max_width + 1, self.step), self.whole}
+        least = min(min_ratio * self.width, self.max_width)
+        return sorted(width for width in widths if width >= least)
 
+    def binned_widths(self, min_ratio: float = 0.0) -> list[int]:
+        """Whole numbers of bins. Both ends and the model's own width stay reachable."""
+        legal = self.legal_widths(min_ratio)
+        landmarks = (legal[0], legal[-1], self.width)
+        return [width for width in legal if width % self.bin == 0 or width in landmarks]
 
-def _left_out(traced: TracedModel, dimensions: Collection[str]) -> list[tuple[Ids, str]]:
-    if {"width", "heads"} <= set(dimensions):
-        return []
-    grouping = Grouping(traced, traced.graph.frozen)
-    kinds = ("heads" if tied.is_heads else "width" for tied in grouping.groups)
-    return [
-        (grouping.ids_of(index), f'"{kind}" is not among the dimensions')
-        for index, kind in enumerate(kinds)
-        if kind not in dimensions
-    ]
-
-
-def _with_blocks(groups: list[Variable], blocks: Sequence[Block]) -> list[Variable]:
-    gates = {block.name: _free(block.name, groups) for block in blocks}
-
-    def gate_of(group: Variable) -> str | None:
-        holders = (name for name in gates if all(is_within(each, name) for each in group.layers))
-        return gates.get(next(holders, ""))
-
-    return [replace(group, block=gate_of(group)) for group in groups] + [
-        Variable.listed(gate, "depth", (0, 1), layers=(name,)) for name, gate in gates.items()
-    ]
-
-
-def _free(name: str, groups: Sequence[Variable]) -> str:
-    """A block that holds weights of its own has a width group of its name."""
-    return f"{name}#kept" if any(group.name == name for group in groups) else name
+    def nearest(self, width: float) -> int:
+        return min(self.legal_widths(), key=lambda legal: (abs(legal - width), -legal))

@@ -15,8 +15,8 @@ from torch.autograd.function import BackwardCFunction
 
 from cafenet.engine.distributed import Ranks
 from cafenet.engine.folded_norm import Normalise
-from supernet.block_outputs import Fork
 from supernet.tensors import sent
+from supernet.tracing.block_outputs import Fork
 
 _FIRST_BUCKET_BYTES = 1 << 20
 _BUCKET_BYTES = 25 << 20

@@ -167,6 +167,8 @@ class Profile(BaseModel, frozen=True, allow_inf_nan=False):
     """Groups that could not be searched yet when it was measured. It holds while they are whole."""
     coarse: list[str] = []
     """The variables that count no channels: blocks, and the resolution."""
+    params: PositiveInt | None = None
+    """The model's. They tell it from a deeper one, which has all of its groups and more."""
 
     def is_of_this_machine(self) -> bool:
         return self.machine == _this_machine()
@@ -253,6 +255,7 @@ def measure_profile(
         block=model.block,
         terms=[([names[group] for group in groups], ms) for groups, ms in model.terms if ms],
         coarse=[names[index] for index in coarse],
+        params=net.params(net.uniform(1.0)),
     )
 
 
@@ -271,7 +274,7 @@ def read_profile(path: Path, net: Supernet, example: Inputs) -> Profile:
     untimed = {
         group.name: (group.width, group.max_width)
         for group in net.groups
-        if group.newer and group.name not in profile.widths
+        if group.name not in profile.widths
     }
     profile = profile.model_copy(
         update={"widths": profile.widths | untimed, "untimed": [*profile.untimed, *untimed]}
@@ -295,6 +298,8 @@ def _mismatch(profile: Profile, net: Supernet, shape: list[int]) -> str | None:
         for name in names
     ):
         return "is for a model with other width groups"
+    if profile.params not in (None, net.params(own)):
+        return "is for a model with other layers"
     if any(profile.widths[group.name][1] < group.max_width for group in net.groups):
         return "covers only narrower networks than space.widen allows"
     return None

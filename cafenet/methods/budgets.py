@@ -1,30 +1,15 @@
 """From a model and a budget to a supernet and its constraints, or to a clear refusal."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from cafenet.engine.latency import Profile
-from cafenet.errors import InputError, as_input_error
+from cafenet.errors import InputError
 from flops.budget import parse_budget
 from flops.constraints import Constraints
 from flops.cost import CostModel
 from supernet.network import Supernet
 from supernet.space import BudgetOutOfReach
-from supernet.tracing.grouping import OneLayer
-
-
-def supernet_as_begun(
-    build: Callable[..., Supernet], freeze: Sequence[str], once_frozen: Mapping[str, str]
-) -> Supernet:
-    """What a run began with frozen stays so, even where a newer rule could search it."""
-    with as_input_error():
-        net = build(freeze=freeze)
-        thawed = [layer for group in net.groups for layer in group.layers if layer in once_frozen]
-        if thawed:
-            net = build(freeze=[*freeze, *map(OneLayer, thawed)])
-            net.frozen |= {layer: once_frozen[layer] for layer in thawed}
-    net.count_as_before(once_frozen.values())
-    return net
 
 
 def require_groups(net: Supernet, name: str) -> None:

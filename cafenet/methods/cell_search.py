@@ -5,8 +5,8 @@ from cafenet.methods.trials import Trials
 from cafenet.runs.folder import CELLS, RunFolder
 from cafenet.seeding import derive_seed
 from cafenet.zoo.cells import DECISIONS, Cells
-from search.choosing import STRATEGIES, cost_weighted
 from search.space import Candidate, Space
+from search.strategies import STRATEGIES, cost_weighted
 from search.strategy import run_search
 
 DEFAULTS = {

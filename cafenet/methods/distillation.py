@@ -20,11 +20,11 @@ from cafenet.tasks.batch import Batch, Forward, labels_of
 from cafenet.tasks.distillation import block_loss, distillation_loss, feature_loss
 from cafenet.tasks.example_cache import ExampleCache, Results
 from cafenet.tasks.task import Task
-from supernet.block_outputs import noted_outputs
 from supernet.layout import Layout
 from supernet.network import Supernet
 from supernet.pruning.features import last_features
 from supernet.tensors import device_of
+from supernet.tracing.block_outputs import noted_outputs
 
 
 def is_behind(loss: torch.Tensor, original_loss: float, ratio: float = 3) -> bool:

@@ -45,26 +45,9 @@ class Judge:
 
     def refit(self, wide: Supernet, narrow: Supernet, cut: Cut) -> None:
         if self.refit_passes:
-            gone, probes = wide.depth.dropped(wide.widest), self.task.probes()
-            dropped = [
-                each.name for each in narrow.depth.dropped(narrow.widest) if each not in gone
-            ]
-            with (
-                self.runtime.progress.task("Refitting", 1),
-                self.runtime.hardware.bf16_matmul(),
-                wide.resolution.applied(narrow.widest),
-            ):
-                refit(
-                    wide.model,
-                    narrow.model,
-                    narrow.width.layout,
-                    cut,
-                    probes,
-                    self._estimates.importance.counted,
-                    self.refit_passes,
-                    dropped,
-                    wide.found.deciding_weights,
-                )
+            probes = self.task.probes()
+            with self.runtime.progress.task("Refitting", 1), self.runtime.hardware.bf16_matmul():
+                refit(wide, narrow, cut, probes, self._estimates, self.refit_passes)
             if any(each.max_width < wide.widest[each.name] for each in narrow.resolution.variables):
                 self.task.recalibrate(narrow.model, len(probes))
         self.runtime.ranks.share(narrow)

@@ -7,7 +7,7 @@ from cafenet.methods.shrinking.descent import Descent
 from cafenet.methods.shrinking.within_drop import stage_count
 from cafenet.recipes.schema import Recipe
 from cafenet.runs.folder import RunFolder
-from supernet.patterns import pattern_count
+from supernet.dimensions.width import pattern_count
 
 # Work is in training steps of one network on one image, or for `shrink` on one batch.
 _FORWARD = 0.3

@@ -14,7 +14,7 @@ from cafenet.runs import FORMAT
 from cafenet.runs.folder import SCALING, RunFolder
 from cafenet.zoo.names import parse_name
 from flops.budget import Budget
-from search.choosing import cost_weighted
+from search.strategies import cost_weighted
 
 FLOPS_FACTOR = 2
 _TOLERANCE = 0.1

@@ -18,7 +18,7 @@ from cafenet.recipes.schema import SupernetSettings
 from cafenet.tasks.batch import Batch, Model
 from cafenet.tasks.images.task import ImageTask
 from supernet.dimensions import Widths
-from supernet.masking import Masker
+from supernet.layout import Masker
 from supernet.network import Supernet
 from supernet.tensors import device_of, sent
 

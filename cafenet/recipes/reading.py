@@ -16,7 +16,7 @@ from cafenet.errors import InputError, as_input_error, did_you_mean
 from cafenet.files import read_text, user_path
 from cafenet.recipes.schema import KEYS, BaseRecipe, LatencySettings, Recipe, keys_of, sections_of
 from flops.budget import parse_budget
-from supernet.limits import DIMENSIONS
+from supernet.variables import DIMENSIONS
 
 BUNDLED = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictFloat, StrictStr
 
 from cafenet.recipes.durations import as_seconds
-from supernet.limits import MAX_OFFSET, MAX_WIDEN, DimensionName
+from supernet.variables import MAX_OFFSET, MAX_WIDEN, DimensionName
 
 MAX_IMAGE_SIZE = 4096
 MAX_EPOCHS = 100_000

@@ -1,6 +1,7 @@
 """The widths file: a JSON object from group names to channels, which people edit by hand."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,13 @@ from cafenet.errors import InputError, as_input_error
 from cafenet.files import read_text
 
 
-def read_widths(path: Path) -> dict[str, Any]:
-    """The supernet checks the names and the numbers."""
+def read_widths(path: Path, whole: Mapping[str, int]) -> dict[str, Any]:
+    """A group that it lacks stays `whole`. The supernet checks the names and the numbers."""
     with as_input_error(f"{path} is not valid JSON"):
         widths = json.loads(read_text(path), object_pairs_hook=_without_repeats)
     if not isinstance(widths, dict):
         raise InputError(f'{path} must map group names to channels, as in {{"conv1": 16}}.')
-    return {name: _whole(width) for name, width in widths.items()}
+    return dict(whole) | {name: _whole(width) for name, width in widths.items()}
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -9,9 +9,8 @@ from torch import nn
 from cafenet.errors import InputError
 from cafenet.zoo.names import ZooName
 from cafenet.zoo.resetting import reset_parameters
-from supernet.groups import Variable
-from supernet.limits import MAX_WIDEN
 from supernet.network import Supernet
+from supernet.variables import MAX_WIDEN, Variable
 
 _ALIGN = 4
 

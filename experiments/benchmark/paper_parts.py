@@ -21,11 +21,11 @@ from search.importance_cut import Saliency
 from search.stages import Stage
 from search.strategy import run_search
 from supernet.dimensions import Widths
-from supernet.groups import Variable
+from supernet.dimensions.width import pattern_count
 from supernet.network import Supernet
-from supernet.patterns import pattern_count
 from supernet.space import SearchSpace
 from supernet.statistics import own_statistics
+from supernet.variables import Variable
 
 T = TypeVar("T")
 

@@ -18,8 +18,8 @@ from cafenet.tasks.outputs import class_dims
 from experiments.benchmark.peer_models import last_layer, transformer_blocks
 from experiments.benchmark.peer_settings import PeerSettings
 from experiments.benchmark.workload import Workload, inputs_of, labels_of
-from supernet.block_outputs import BlockOutput, noted_outputs
 from supernet.tensors import Inputs
+from supernet.tracing.block_outputs import BlockOutput, noted_outputs
 
 _OURS = ShrinkSettings()
 _BATCHES_FOR_ITS_LOSS = 4

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import nn
 
-from supernet.groups import Variable
+from supernet.variables import Variable
 
 Widths = Mapping[str, int]
 """A candidate: the value of each variable, by its name."""

@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager
 from torch import nn
 
 from supernet.dimensions import Widths
-from supernet.groups import Variable
 from supernet.routes import routed, set_route
 from supernet.tracing.stacks import Block, remove_all
+from supernet.variables import Variable
 
 
 class Depth:

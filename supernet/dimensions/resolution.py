@@ -1,15 +1,15 @@
 """Resolution: the height of the images that the model gets. Their width follows in proportion."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from torch import nn
 
 from supernet.dimensions import Widths
-from supernet.groups import Variable
-from supernet.routes import routed, set_route
+from supernet.routes import set_route
 from supernet.tensors import Inputs
 from supernet.tracing.resolutions import Resizing
+from supernet.variables import Variable
 
 
 class Resolution:
@@ -31,10 +31,14 @@ class Resolution:
         set_route(model, None)
         return model
 
-    def fed(self, model: nn.Module, widths: Widths) -> AbstractContextManager[None]:
+    @contextmanager
+    def fed(self, model: nn.Module, widths: Widths) -> Iterator[None]:
         """Within the block, `model` takes the original's inputs and gives outputs of its shapes."""
-        resizing = self._resizing(widths)
-        return routed(model, resizing) if resizing else nullcontext()
+        with ExitStack() as undo:
+            # In place of a narrowed supernet's own resizing, or the images would shrink twice.
+            if resizing := self._resizing(widths):
+                undo.callback(set_route, model, set_route(model, resizing))
+            yield
 
     def inputs(self, inputs: Inputs, widths: Widths) -> Inputs:
         """As the extracted model wants them."""

@@ -1,18 +1,21 @@
-"""Width: how many channels each group keeps, and which ones."""
+"""Width: how many channels each group keeps, and which ones under locally free sharing."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import cache
+from itertools import combinations
+from math import comb
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
 from supernet.dimensions import Widths
-from supernet.groups import Variable
 from supernet.layout import Layout, Slicer
-from supernet.patterns import pattern_channels, pattern_count
 from supernet.recording import Ids
+from supernet.variables import Variable
 
 
 class Width:
@@ -67,3 +70,32 @@ class Width:
         patterns = range(pattern_count(self.offset))
         masks = [self.layout.kept(self.atoms(widths, each)) for each in patterns]
         return torch.from_numpy(np.stack(masks))
+
+
+def pattern_count(offset: int) -> int:
+    return comb(2 * offset + 1, offset + 1)
+
+
+def pattern_channels(
+    width: int, max_width: int, bin_width: int, offset: int, pattern: int
+) -> NDArray[np.int64]:
+    """The `width` channels of one pattern: a fixed prefix, then blocks chosen from the free zone.
+
+    Pattern 0 is the plain prefix. The index wraps where the layer's ends clip the zone.
+    """
+    below = min(offset + 1, width // bin_width)
+    above = min(offset, (max_width - width) // bin_width)
+    options = _block_choices(below + above, below)
+    prefix = width - below * bin_width
+    blocks = prefix + options[pattern % len(options)][:, None] * bin_width + np.arange(bin_width)
+    return np.concatenate([np.arange(prefix), blocks.ravel()])
+
+
+def sharing_degree(channels: NDArray[np.int64], other: NDArray[np.int64]) -> float:
+    """The share of the narrower set of channels that the wider one uses too."""
+    return len(np.intersect1d(channels, other)) / min(len(channels), len(other))
+
+
+@cache
+def _block_choices(zone: int, chosen: int) -> NDArray[np.int64]:
+    return np.array(list(combinations(range(zone), chosen)), dtype=np.int64)

@@ -1,1 +1,1 @@
-"""Keep a cut model within what its Hugging Face config can state."""
+"""What a cut must keep true of Hugging Face models: their configs, adapters and folders."""

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.modules.conv import _ConvNd
 
 from supernet.layout import Layout, Reader
-from supernet.network import Supernet
+from supernet.pruning import Prunable
 from supernet.pruning.hooks import Reading, watching
 from supernet.pruning.importance import Probe
 from supernet.tensors import is_within
@@ -42,7 +42,7 @@ class Features:
 
 
 @torch.no_grad()
-def last_features(net: Supernet, probe: Probe) -> Features | None:
+def last_features(net: Prunable, probe: Probe) -> Features | None:
     """None unless that layer is a plain one, runs once, and lies in no block that may go."""
     calls: list[tuple[str, Reader]] = []
 

@@ -1,7 +1,7 @@
-"""Step into a forward pass at the calls that read a group's channels."""
+"""Step into a forward pass: at the calls that read a group's channels, and at those that choose."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from supernet.devices import plain_recurrence
 from supernet.layout import Layout, Reader, Site
 from supernet.recording import target_of
-from supernet.tensors import Inputs
+from supernet.tensors import Inputs, map_tensors, tensors_in
 
+_ROWS_PER_UNKNOWN = 16
 _LEAST_ROWS = 4096
 
 
@@ -59,7 +61,8 @@ def watching(
 ) -> Iterator[None]:
     """Within the block, what `watch` returns takes the place of each reader's result.
 
-    If `unstopped`, gradients also pass through `no_grad` and `detach`, as of a frozen backbone.
+    If `unstopped`, gradients also pass through `no_grad` and `detach`, as of a frozen backbone,
+    and go straight through what a checkpoint would run again in the backward pass.
     """
     watcher = _Watcher(layout, watch, unstopped)
 
@@ -82,6 +85,7 @@ class _Watcher(TorchFunctionMode):
         super().__init__()
         self._layout, self._watch, self._unstopped = layout, watch, unstopped
         self._counts: Counter[Site] = Counter()
+        self._with_graph = WeakIdKeyDictionary()
         self.modules = [""]
 
     def __torch_function__(
@@ -90,8 +94,20 @@ class _Watcher(TorchFunctionMode):
         inputs, site = Inputs(args, kwargs or {}), (self.modules[-1], target_of(func))
         if not self._unstopped:
             return self._call(func, inputs, site)
+        inputs = inputs.map(lambda tensor: self._with_graph.get(tensor, tensor))
+        if site[1] in ("numpy", "array"):
+            inputs = inputs.map(torch.Tensor.detach)
         with torch.enable_grad():
-            return args[0] if site[1] == "detach" else self._call(func, inputs, site)
+            is_stop = site[1] in ("detach", "data") and len(args) == 1
+            result = inputs.args[0] if is_stop else self._call(func, inputs, site)
+        is_plain = torch.is_grad_enabled() or not tensors_in(result)
+        return result if is_plain else map_tensors(self._alias, result)
+
+    def _alias(self, tensor: torch.Tensor) -> torch.Tensor:
+        """An autograd Function would replace the graph of what it returns by its own."""
+        alias = tensor.detach()
+        self._with_graph[alias] = tensor
+        return alias
 
     def _call(self, func: Any, inputs: Inputs, site: Site) -> Any:
         if readers := self._layout.readers.get(site):
@@ -105,10 +121,63 @@ class _Watcher(TorchFunctionMode):
         return inputs.feed(func)
 
 
+def rows_for(unknowns: int) -> int:
+    return max(_ROWS_PER_UNKNOWN * unknowns, _LEAST_ROWS)
+
+
 def sampled_rows(
     counted: torch.Tensor, wanted: int, batches: int, generator: torch.Generator
 ) -> tuple[torch.Tensor, ...]:
     """An index of one batch's share of `wanted` positions, drawn from those that are `counted`."""
     positions = counted.nonzero()
-    share = -(-max(wanted, _LEAST_ROWS) // batches)
+    share = -(-wanted // batches)
     return positions[torch.randperm(len(positions), generator=generator)[:share]].unbind(dim=1)
+
+
+class Decisions:
+    """Lets a narrow model choose as a wide one did: the same proposals, experts or tokens.
+
+    Behind a choice, the rows of two models are comparable only if both have chosen alike.
+    `weights` are those of the layers whose outputs choose.
+    """
+
+    def __init__(self, weights: Collection[str]) -> None:
+        self._weights = weights
+        self._results: dict[str, deque[torch.Tensor]] = defaultdict(deque)
+
+    def noted(self, model: nn.Module) -> TorchFunctionMode:
+        return _AfterLayers(model, self._weights, self._note)
+
+    def imposed(self, model: nn.Module) -> TorchFunctionMode:
+        return _AfterLayers(model, self._weights, self._impose)
+
+    def _note(self, name: str, result: torch.Tensor) -> torch.Tensor:
+        self._results[name].append(result.clone())
+        return result
+
+    def _impose(self, name: str, result: torch.Tensor) -> torch.Tensor:
+        noted = self._results[name].popleft() if self._results[name] else result
+        return noted if noted.shape == result.shape else result
+
+
+class _AfterLayers(TorchFunctionMode):
+    def __init__(
+        self,
+        model: nn.Module,
+        weights: Collection[str],
+        change: Callable[[str, torch.Tensor], torch.Tensor],
+    ) -> None:
+        super().__init__()
+        parameters = model.named_parameters(remove_duplicate=False)
+        self._names = {id(each): name for name, each in parameters if name in weights}
+        self._change = change
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        operands = tensors_in([args, kwargs]) if self._names else []
+        names = [self._names[id(each)] for each in operands if id(each) in self._names]
+        # A call on the weight alone only transposes it, or asks for its shape.
+        is_layer = names and len(operands) > 1 and torch.is_tensor(result)
+        return self._change(names[0], result) if is_layer else result

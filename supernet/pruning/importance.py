@@ -9,9 +9,10 @@ gate, on all that it adds to its input.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
+from operator import length_hint
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,17 +24,20 @@ from torch import nn
 
 from supernet.graph import FIXED
 from supernet.layout import Layout, Reader
-from supernet.pruning.hooks import Reading, sampled_rows, watching
+from supernet.pruning.hooks import Reading, rows_for, sampled_rows, watching
 from supernet.recording import Ids
 from supernet.routes import routed
 from supernet.tensors import Inputs, device_of
 from supernet.tracing.stacks import Block
 
-_ROWS_PER_CHANNEL = 16
+# Of one group, unless a weight has more. In a wider one, only nearby channels are compared.
+_GRAM_ENTRIES = 4096**2
 # Of a channel's loss. With it, few rows give about the cut that plenty of rows give.
 _LEAST_UNPREDICTED = 0.25
 # Of the mean squared gradient. An example with less has only rounding errors to scale up.
 _ROUNDING = 1e-12
+# Of probes that do not say how many they are. It only spreads the sampled rows over them.
+_USUAL_BATCHES = 8
 UNKNOWN = 1e100
 """The loss of what no gradient reaches, which is therefore the last to go."""
 
@@ -63,7 +67,11 @@ class Ranking(NamedTuple):
 class Importance:
     rankings: Iterable[Ranking]
     """Read when first needed. They take long, whatever the number of batches."""
+    saliency: Floats
+    """By atom number: what each would lose if no other stood in for it."""
     block_losses: Floats
+    probes: list[Probe]
+    """Those that were read."""
     counted: list[Counted]
     example_weights: list[torch.Tensor]
     """For each batch, what the squares of `per_example` count for."""
@@ -80,67 +88,100 @@ class Importance:
 
 
 def measure_importance(
-    model: nn.Module, layout: Layout, probes: Sequence[Probe], blocks: Sequence[Block] = ()
+    model: nn.Module,
+    layout: Layout,
+    probes: Iterable[Probe],
+    blocks: Sequence[Block] = (),
+    expected: int = 0,
 ) -> Importance:
-    new_meter = partial(_Meter, layout, blocks, device_of(model), len(probes))
-    meter = new_meter()
-    counted = [meter.add(model, probes[0])]
-    if meter.readings > len(counted[0]):
-        # Some reader got no gradient. Stops in the model are ignored where that can be done.
-        unstopped = new_meter(unstopped=True)
-        with suppress(RuntimeError):
-            if len(more := unstopped.add(model, probes[0])) > len(counted[0]):
-                meter, counted = unstopped, [more]
-    counted += [meter.add(model, probe) for probe in probes[1:]]
+    batches = expected or length_hint(probes) or _USUAL_BATCHES
+    meter = _Meter(model, layout, blocks, batches)
+    for probe in probes:
+        meter.add(probe)
     saliency, of_blocks = meter.saliency.numpy(), meter.block_saliency.numpy().max(axis=0)
     if not np.isfinite(np.r_[saliency[FIXED + 1 :], of_blocks]).all():
         raise FloatingPointError("The gradient of the loss is NaN or infinite.")
     rankings = _rankings(layout, saliency, meter.grams, meter.rows)
     block_losses = np.where(meter.reached_blocks, of_blocks, UNKNOWN)
     is_flat = not (saliency.any() or of_blocks.any())
-    return Importance(rankings, block_losses, counted, meter.example_weights, is_flat)
+    return Importance(
+        rankings,
+        saliency,
+        block_losses,
+        meter.probes,
+        meter.counted,
+        meter.example_weights,
+        is_flat,
+    )
 
 
 class _Meter:
     def __init__(
-        self,
-        layout: Layout,
-        blocks: Sequence[Block],
-        device: torch.device,
-        batches: int,
-        unstopped: bool = False,
+        self, model: nn.Module, layout: Layout, blocks: Sequence[Block], batches: int
     ) -> None:
-        self._layout, self._batches, self._unstopped = layout, batches, unstopped
+        self._model, self._layout, self._batches = model, layout, batches
+        self._unstopped, device = False, device_of(model)
         self._blocks, self.reached_blocks = blocks, [False] * len(blocks)
         self.block_saliency = torch.zeros(2, len(blocks), dtype=torch.float64)
-        self.readings, self.example_weights = 0, list[torch.Tensor]()
+        self.probes, self.counted = list[Probe](), list[Counted]()
+        self.example_weights = list[torch.Tensor]()
         self._generator = torch.Generator().manual_seed(0)
         # Asking for this one gradient runs every hook, and computes none for the weights.
         self._anchor = torch.zeros((), device=device, requires_grad=True)
         self._axes = [torch.tensor(axis, device=device) for axis in layout.axes]
         self._members = [_members(axis, layout.orders) for axis in layout.axes]
         self.saliency = torch.zeros(len(layout.kept([])), dtype=torch.float64)
-        self.grams: dict[int, torch.Tensor] = {}
+        self._most_entries = max([_GRAM_ENTRIES, *(each.numel() for each in model.parameters())])
+        self.grams: dict[int, list[torch.Tensor]] = {}
         self.rows = [0] * len(layout.orders)
 
-    @torch.enable_grad()
-    def add(self, model: nn.Module, probe: Probe) -> Counted:
-        self._gates = self._anchor.new_zeros(probe.examples + 1, len(self.saliency))
-        self._counted: Counted = {}
-        self._block_gates = self._anchor.new_zeros(2, len(self._blocks), probe.examples + 1)
-        with watching(model, self._layout, self._gated, self._unstopped), ExitStack() as routes:
-            for index, block in enumerate(self._blocks):
-                gated = partial(self._gated_block, index)
-                routes.enter_context(routed(model.get_submodule(block.name), gated))
-            loss = probe.loss(model)
-        if loss.requires_grad:
-            torch.autograd.grad(loss * probe.examples, self._anchor, allow_unused=True)
+    def add(self, probe: Probe) -> None:
+        self._measure(probe)
         channels, blocks = (each.cpu().double() ** 2 for each in (self._gates, self._block_gates))
         weights = _equalising(channels.sum(dim=1) if channels.any() else blocks.sum(dim=(0, 1)))
         self.saliency += weights @ channels
         self.block_saliency += blocks @ weights
         self.example_weights.append(weights)
-        return self._counted
+        self.probes.append(probe)
+        self.counted.append(self._counted)
+
+    @torch.enable_grad()
+    def _measure(self, probe: Probe) -> None:
+        """A model that reads channels behind `detach`, `no_grad` or a checkpoint is overruled."""
+        loss = self._gated_loss(probe, self._unstopped)
+        if not self._unstopped and self._is_stopped(loss):
+            try:
+                self._backward(self._gated_loss(probe, unstopped=True))
+                self._unstopped = True
+                return
+            except RuntimeError:
+                loss = self._gated_loss(probe, unstopped=False)
+        self._backward(loss)
+
+    def _gated_loss(self, probe: Probe, unstopped: bool) -> torch.Tensor:
+        self._gates = self._anchor.new_zeros(probe.examples + 1, len(self.saliency))
+        self._block_gates = self._anchor.new_zeros(2, len(self._blocks), probe.examples + 1)
+        self._counted: Counted = {}
+        self._nodes: list[Any] = []
+        with watching(self._model, self._layout, self._gated, unstopped), ExitStack() as routes:
+            for index, block in enumerate(self._blocks):
+                gated = partial(self._gated_block, index)
+                routes.enter_context(routed(self._model.get_submodule(block.name), gated))
+            return probe.loss(self._model) * probe.examples
+
+    def _is_stopped(self, loss: torch.Tensor) -> bool:
+        """Whether the graph of the loss lacks a gate."""
+        reached, pending = set(), [loss.grad_fn]
+        while pending:
+            if (node := pending.pop()) and node not in reached:
+                reached.add(node)
+                pending += [before for before, _ in node.next_functions]
+        return not reached.issuperset(self._nodes)
+
+    def _backward(self, loss: torch.Tensor) -> None:
+        if loss.requires_grad:
+            torch.autograd.grad(loss, self._anchor, allow_unused=True)
+        self._nodes.clear()
 
     def _gated_block(self, index: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         bypass = self._blocks[index].bypass
@@ -166,8 +207,8 @@ class _Meter:
         return result
 
     def _gated(self, reading: Reading) -> Any:
-        self.readings += 1
         gated = reading.activation + self._anchor
+        self._nodes.append(gated.grad_fn)
         if gated.requires_grad and gated.numel():
             gated.register_hook(partial(self._note, reading.key, reading.reader, gated.detach()))
         return reading.result(gated)
@@ -184,13 +225,16 @@ class _Meter:
         # An example with no gradient at all is one that the model gets right, and no padding.
         counted = (reaches | ~reaches.any(dim=1, keepdim=True)).reshape(grad.shape[:-1])
         self._counted[key] = counted
-        wanted = _ROWS_PER_CHANNEL * activation.shape[-1]
+        wanted = rows_for(activation.shape[-1])
         rows = activation[sampled_rows(counted, wanted, self._batches, self._generator)].float()
         for group, positions in self._members[reader.axis].items():
             samples = rows[:, positions].mT.flatten(0, 1)
-            gram = samples.T @ samples
-            gram /= gram.trace().clamp(min=1e-30)
-            self.grams[group] = gram.add_(self.grams.get(group, 0))
+            parts = samples.split(max(1, self._most_entries // len(positions)), dim=1)
+            scale = 1 / samples.square().sum().clamp(min=1e-30)
+            grams = [(part.T @ part).mul_(scale) for part in parts]
+            for gram, before in zip(grams, self.grams.get(group, ()), strict=False):
+                gram += before
+            self.grams[group] = grams
             self.rows[group] += len(samples)
 
 
@@ -218,18 +262,23 @@ def _members(axis: Ids, orders: Sequence[Ids]) -> dict[int, torch.Tensor]:
 
 
 def _rankings(
-    layout: Layout, saliency: Floats, grams: dict[int, torch.Tensor], rows: Sequence[int]
+    layout: Layout, saliency: Floats, grams: dict[int, list[torch.Tensor]], rows: Sequence[int]
 ) -> Iterator[Ranking]:
     for index, atoms in enumerate(map(np.sort, layout.orders)):
-        ranking = _ranked(saliency[atoms], grams.pop(index, None), rows[index])
-        yield ranking._replace(order=atoms[ranking.order])
+        if not (own := grams.pop(index, None)):
+            yield Ranking(atoms, np.full(len(atoms), UNKNOWN), np.zeros(len(atoms)))
+            continue
+        parts = zip(np.split(atoms, range(len(own[0]), len(atoms), len(own[0]))), own, strict=True)
+        ranked = [_ranked(part, saliency[part], gram, rows[index]) for part, gram in parts]
+        # Each part keeps its order, in which a gain may exceed the one before it.
+        merits = [np.maximum.accumulate(each.gains[::-1])[::-1] for each in ranked]
+        merged = np.argsort(-np.concatenate(merits), kind="stable")
+        yield Ranking(*(np.concatenate(column)[merged] for column in zip(*ranked, strict=True)))
 
 
-def _ranked(saliency: Floats, gram: torch.Tensor | None, rows: int) -> Ranking:
+def _ranked(atoms: Ids, saliency: Floats, gram: torch.Tensor, rows: int) -> Ranking:
     """Cholesky's pivots pick, one by one, the channel with the most that is still unexplained."""
     count = len(saliency)
-    if gram is None:
-        return Ranking(np.arange(count), np.full(count, UNKNOWN), np.zeros(count))
     matrix = gram.cpu().double().numpy()
     scales = np.sqrt(saliency / matrix.diagonal().clip(min=1e-30))
     matrix *= scales
@@ -244,4 +293,4 @@ def _ranked(saliency: Floats, gram: torch.Tensor | None, rows: int) -> Ranking:
     gains[:rank] = [factor[at:, at] @ factor[at:, at] for at in range(rank)]
     order = pivots.astype(np.int64) - 1
     alone = saliency[order]
-    return Ranking(order, gains, (gains - _LEAST_UNPREDICTED * alone).clip(0, doubt * alone))
+    return Ranking(atoms[order], gains, (gains - _LEAST_UNPREDICTED * alone).clip(0, doubt * alone))

@@ -1,6 +1,6 @@
 """After a cut, let each layer that lost inputs give its old outputs from those that remain."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,16 +8,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from supernet.layout import Cut, Layout, Reader
-from supernet.pruning.hooks import Enough, Reading, sampled_rows, watching
+from supernet.layout import Cut, Layout, Reader, Site
+from supernet.pruning import Prunable
+from supernet.pruning.hooks import Decisions, Enough, Reading, rows_for, sampled_rows, watching
 from supernet.pruning.importance import Counted, Probe
 from supernet.pruning.norm_refit import refit_norms
 from supernet.pruning.regression import Ridge, as_matrix, as_weight, input_dim, input_rows, windows
-from supernet.pruning.routing_replay import Decisions
+from supernet.pruning.saliency import Estimates
 from supernet.tensors import is_within
 
-_ROWS_PER_INPUT = 16
+# Of the layers that share a pass; and of one layer, unless its weight has more.
 _MOST_GRAM_ENTRIES = 1 << 26
+_MOST_LAYER_ENTRIES = 1 << 25
 
 
 @dataclass
@@ -32,37 +34,50 @@ class _Layer:
 
 @torch.no_grad()
 def refit(
-    wide: nn.Module,
-    narrow: nn.Module,
-    narrow_layout: Layout,
+    wide: Prunable,
+    narrow: Prunable,
     cut: Cut,
     probes: Sequence[Probe],
-    counted: Sequence[Counted],
+    estimates: Estimates,
     passes: int,
-    dropped: Collection[str] = (),
-    deciding_weights: Collection[str] = (),
 ) -> None:
     """From the first layer to the last, in about so many `passes` over the batches.
 
     A later pass also makes up for what the earlier ones could not restore, and the layers behind
-    a block that is `dropped` make up for that.
+    a dropped block make up for that. Of `probes`, those serve that `estimates` has read.
     """
-    calls, input_dims = _calls(wide, cut, probes[0], dropped)
-    for wave in _waves(narrow, input_dims, passes):
-        # A head runs on each level of a pyramid, so a pass ends only after the wave's last call.
-        end = max(at for at, reader in enumerate(calls) if reader.weight in wave) + 1
-        later = set(calls[end:]) - set(calls[:end])
-        fit = _Wave(wide, narrow, narrow_layout, cut, wave, later, len(probes))
-        for probe, its_counted in zip(probes, counted, strict=True):
-            fit.add(probe, its_counted, Decisions(deciding_weights))
-        fit.solve()
-    refit_norms(wide, narrow, cut, probes, counted)
+    counted = estimates.importance.counted
+    probes, gone = probes[: len(counted)], wide.depth.dropped(wide.widest)
+    dropped = [each.name for each in narrow.depth.dropped(narrow.widest) if each not in gone]
+    with wide.resolution.applied(narrow.widest):
+        calls, input_dims = _calls(wide.model, cut, _distinct(probes, counted), dropped)
+        for wave in _waves(narrow.model, input_dims, passes):
+            # A head runs on each level of a pyramid, so a pass ends only after the last call.
+            end = max(at for at, reader in enumerate(calls) if reader.weight in wave) + 1
+            later = set(calls[end:]) - set(calls[:end])
+            fit = _Wave(
+                wide.model, narrow.model, narrow.width.layout, cut, wave, later, len(probes)
+            )
+            for probe, its_counted in zip(probes, counted, strict=False):
+                fit.add(probe, its_counted, Decisions(wide.found.deciding_weights))
+            fit.solve()
+        refit_norms(wide.model, narrow.model, cut, probes, counted)
+
+
+def _distinct(probes: Sequence[Probe], counted: Sequence[Counted]) -> Iterator[Probe]:
+    """The first, and each that runs a layer which those before it do not."""
+    seen: set[Site] = set()
+    for at, (probe, readings) in enumerate(zip(probes, counted, strict=False)):
+        sites = {site for site, _ in readings}
+        if not (at and sites <= seen):
+            yield probe
+        seen |= sites
 
 
 def _calls(
-    wide: nn.Module, cut: Cut, probe: Probe, dropped: Collection[str]
+    wide: nn.Module, cut: Cut, probes: Iterable[Probe], dropped: Collection[str]
 ) -> tuple[list[Reader], dict[str, int]]:
-    """The readers of one pass; and the weights to refit, with the dimension of their inputs."""
+    """The readers as they run; and the weights to refit, with the dimension of their inputs."""
     readers: list[Reader] = []
     input_dims: dict[str, int] = {}
     parameters, passed = dict(wide.named_parameters()), list[bool]()
@@ -77,10 +92,13 @@ def _calls(
             input_dims[name] = dim
         return reading.result()
 
-    with watching(wide, cut.layout, note), ExitStack() as hooks:
+    with ExitStack() as hooks:
         for block in map(wide.get_submodule, dropped):
             hooks.enter_context(block.register_forward_hook(lambda *_: passed.append(True)))
-        probe.loss(wide)
+        for probe in probes:
+            passed.clear()
+            with watching(wide, cut.layout, note):
+                probe.loss(wide)
     return readers, input_dims
 
 
@@ -147,7 +165,9 @@ class _Wave:
             kernel, whole = weight.shape[2:], input_dim(reading, weight)
             matrix = as_matrix(reading, self._cut.select(name, weight, whole)).float()
             reached = windows(reading, counted[..., None], kernel).flatten(counted.ndim).any(dim=-1)
-            wanted = _ROWS_PER_INPUT * matrix.shape[1]
+            inputs, most = matrix.shape[1], max(_MOST_LAYER_ENTRIES, weight.numel())
+            # With fewer rows than inputs, the regression holds the rows and no Gram matrix.
+            wanted = rows_for(inputs) if inputs**2 <= most else most // inputs
             index = sampled_rows(reached, wanted, self._batches, self._generator)
             kept = result.clone()
             for dim, axis in self._cut.layout.tensors[name]:
@@ -155,7 +175,8 @@ class _Wave:
                 if dim != whole:
                     channels = torch.from_numpy(self._cut.positions[axis]).to(kept.device)
                     kept = kept.index_select(reading.reader.dim, channels)
-            targets = input_rows(reading, kernel, index) @ matrix
+            with _without_autocast(matrix):
+                targets = input_rows(reading, kernel, index) @ matrix
             self._targets[reading.key] = (counted.shape, index, targets, kept)
         return result
 
@@ -168,13 +189,19 @@ class _Wave:
             return reading.result()
         (index, targets, old_result), layer = target, self._layers[name]
         rows = input_rows(reading, layer.weight.shape[2:], index)
-        residuals = targets - rows @ as_matrix(reading, layer.weight).float()
         layer.function, layer.bias = reading.name, _bias(reading)
-        if layer.bias is not None:
-            rows = torch.cat([rows, torch.ones_like(rows[..., :1])], dim=2)
-        layer.ridge.add(rows, residuals)
+        with _without_autocast(rows):
+            residuals = targets - rows @ as_matrix(reading, layer.weight).float()
+            if layer.bias is not None:
+                rows = torch.cat([rows, torch.ones_like(rows[..., :1])], dim=2)
+            layer.ridge.add(rows, residuals)
         # Else the layers behind this one would correct the same error a second time.
         return old_result
+
+
+def _without_autocast(tensor: torch.Tensor) -> torch.autocast:
+    """Our sums are made within the model's `forward`, which may have turned it on."""
+    return torch.autocast(tensor.device.type, enabled=False)
 
 
 def _bias(reading: Reading) -> torch.Tensor | None:

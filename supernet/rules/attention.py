@@ -4,12 +4,11 @@ import numpy as np
 
 from supernet.recording import Value
 from supernet.rules.layers import every_dim
-from supernet.rules.operation import Operation
+from supernet.rules.operation import Operation, rule_for
 from supernet.rules.pointwise import broadcast
-from supernet.rules.table import rule_for
 
 
-@rule_for("scaled_dot_product_attention", newer=True)
+@rule_for("scaled_dot_product_attention")
 def scaled_dot_product_attention(op: Operation) -> None:
     query, key, value = op.arg(0, "query"), op.arg(1, "key"), op.arg(2, "value")
     masks, output = [mask] if (mask := op.arg(3, "attn_mask")) else [], op.output
@@ -31,7 +30,7 @@ def scaled_dot_product_attention(op: Operation) -> None:
     op.attend(heads, [every_dim(each)[-1] for each in (query, key, value)], [key, value])
 
 
-@rule_for("multi_head_attention_forward", newer=True)
+@rule_for("multi_head_attention_forward")
 def multi_head_attention(op: Operation) -> None:
     """torch has one `embed_dim` for the queries, all heads and the output, so all are one group."""
     query, key, value, _, count, fused, bias, bias_k, bias_v, adds_zero = op.call.args[:10]

@@ -3,9 +3,8 @@
 from typing import Any
 
 from supernet.recording import Ids, Value
-from supernet.rules.operation import Operation
+from supernet.rules.operation import Operation, rule_for
 from supernet.rules.pointwise import carry_all_but
-from supernet.rules.table import rule_for
 
 
 def _sliced(op: Operation, source: Value, dim: int, part: slice) -> Ids | None:
@@ -86,11 +85,9 @@ def index(op: Operation) -> None:
     if dims is not None and len(dims) == op.output.ndim:
         for dim, ids in enumerate(dims):
             op.write(op.output, dim, ids)
-    if not all(map(_is_basic, _items(key))):
-        op.is_newer()
 
 
-@rule_for("setitem", newer=True)
+@rule_for("setitem")
 def assign(op: Operation) -> None:
     target, key, source = op.call.args
     dims = _indexed(op, target, key)
@@ -103,19 +100,19 @@ def assign(op: Operation) -> None:
             op.tie_ids(dims[dim], op.read(source, dim))
 
 
-@rule_for("topk", newer=True)
+@rule_for("topk")
 def largest(op: Operation) -> None:
     if op.output.ndim:
         carry_all_but(op, [op.arg(2, "dim", -1)])
 
 
-@rule_for("index_select", newer=True)
+@rule_for("index_select")
 def index_select(op: Operation) -> None:
     if op.output.ndim:
         carry_all_but(op, [op.arg(1, "dim")])
 
 
-@rule_for("gather take_along_dim scatter scatter_add index_add index_copy", newer=True)
+@rule_for("gather take_along_dim scatter scatter_add index_add index_copy")
 def along_one_dim(op: Operation) -> None:
     along = op.arg(2 if op.call.target == "take_along_dim" else 1, "dim")
     if along is None or not op.output.ndim:

@@ -5,9 +5,8 @@ from string import ascii_letters
 import numpy as np
 
 from supernet.recording import Value
-from supernet.rules.operation import Operation
+from supernet.rules.operation import Operation, rule_for
 from supernet.rules.pointwise import broadcast, carry_all_but
-from supernet.rules.table import rule_for
 
 
 def every_dim(value: Value) -> list[tuple[Value, int]]:
@@ -69,7 +68,7 @@ def matrix_product(op: Operation) -> None:
     _multiply(op, *op.inputs[:2])
 
 
-@rule_for("addmm baddbmm", newer=True)
+@rule_for("addmm baddbmm")
 def biased_product(op: Operation) -> None:
     bias, left, right = op.inputs[:3]
     _multiply(op, left, right)
@@ -132,11 +131,9 @@ def einsum(op: Operation) -> None:
             heads = [op.output.channels.get(result.index(letter)) for letter in shared]
             within = [each for key, dims in places.items() if key not in shared for each in dims]
             op.attend(heads, within, op.inputs[1:])
-    if "..." in equation:
-        op.is_newer()
 
 
-@rule_for("torchvision::deform_conv2d", newer=True)
+@rule_for("torchvision::deform_conv2d")
 def deformable_convolution(op: Operation) -> None:
     source, weight, bias = op.arg(0, "input"), op.arg(1, "weight"), op.arg(4, "bias")
     groups, offset_groups = op.arg(11, "groups"), op.arg(12, "offset_groups")
@@ -151,7 +148,7 @@ def deformable_convolution(op: Operation) -> None:
     op.multiply_adds(*every_dim(op.output), *every_dim(weight)[1:], unseen=True)
 
 
-@rule_for("grouped_mm transformers::grouped_mm_fallback", newer=True)
+@rule_for("grouped_mm transformers::grouped_mm_fallback")
 def routed_product(op: Operation) -> None:
     """Each row meets the matrix of one expert. It is counted, and its widths stay."""
     rows, experts = op.inputs[:2]
@@ -159,7 +156,7 @@ def routed_product(op: Operation) -> None:
         op.multiply_adds(*every_dim(op.output), (rows, -1), unseen=True)
 
 
-@rule_for("lstm gru rnn_tanh rnn_relu", newer=True)
+@rule_for("lstm gru rnn_tanh rnn_relu")
 def recurrence(op: Operation) -> None:
     """Only the inputs can change, which the first layer of each direction reads."""
     source, is_packed = op.inputs[0], not isinstance(op.arg(3, "has_biases"), bool)
@@ -172,7 +169,7 @@ def recurrence(op: Operation) -> None:
     op.bind("input_size", source, -1)
 
 
-@rule_for("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", newer=True)
+@rule_for("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 def recurrent_cell(op: Operation) -> None:
     source, weight = op.inputs[0], op.arg(2, "w_ih")
     op.tie(source, -1, weight, 1)
@@ -180,7 +177,7 @@ def recurrent_cell(op: Operation) -> None:
     op.bind("input_size", source, -1)
 
 
-@rule_for("weight_norm", newer=True)
+@rule_for("weight_norm")
 def weight_norm(op: Operation) -> None:
     broadcast(op, op.inputs, range(-op.output.ndim, 0))
     # Also along the norms' own dimension, since a zeroed row has no direction.

@@ -1,14 +1,13 @@
-"""The vocabulary in which a rule says what one call does to channels."""
+"""The vocabulary in which a rule says what one call does to channels, and the table of rules."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from torch import nn
 
 from supernet.graph import Attention, Attribute, ChannelGraph, Producer, Size
-from supernet.recording import Call, Ids, Value
-from supernet.sizes import TracedSize
+from supernet.recording import Call, Ids, TracedSize, Value, target_of
 
 
 class Operation:
@@ -133,18 +132,17 @@ class Operation:
     def splits_a_head(self, dim: int) -> bool:
         return (self.call, dim) in self._graph.within_heads
 
-    def note_split(self, dim: int, newer: bool) -> None:
-        ids = self._graph.splits[self.call, dim] = self.output.channels[dim]
-        if newer:
-            self._graph.newer.append(ids)
+    def note_split(self, dim: int, sizes: Mapping[int, Any]) -> None:
+        """`sizes` are what the caller gave for the dimensions that the channels spread over."""
+        self._graph.splits[self.call, dim] = self.output.channels[dim]
+        if any(map(self.is_attribute, sizes.values())):
+            self._graph.split_by_attribute.add((self.call, dim))
+        if sizes[dim] == -1:
+            self._graph.inferred_splits.add((self.call, dim))
 
-    def follows_newly(self, value: Value, dim: int) -> bool:
-        return any(value.channels[dim][0] in ids for ids in self._graph.newer)
-
-    def is_newer(self) -> None:
-        """Release 0.1 had no rule for this call."""
-        values = [*self.inputs, *self.outputs]
-        self._graph.newer += [ids for value in values for ids in value.channels.values()]
+    def is_produced(self, value: Value, dim: int) -> bool:
+        sizes = (each.size for each in self._graph.producers if not isinstance(each.size, int))
+        return any(value.channels[dim][0] in ids for ids in sizes)
 
     def is_attribute(self, size: Any) -> bool:
         return isinstance(self._source_of(size), Attribute)
@@ -168,7 +166,6 @@ class Operation:
             source = self._graph.attributes.get(source)
         if source is not None and len(source) == self.output.shape[dim]:
             self.write(self.output, dim, source)
-            self._graph.newer.append(source)
 
     def _source_of(self, size: Any) -> Attribute | Ids | None:
         if not (isinstance(size, TracedSize) and size.serves(self.call.module, self._weights)):
@@ -189,7 +186,6 @@ class Operation:
             if ids is not None and isinstance(current, int) and current == len(ids):
                 bound = self._graph.attributes.setdefault(Attribute(module, name, index), ids)
                 self.tie_ids(bound, ids)
-                self._graph.layer_attributes.add(Attribute(module, name, index))
 
     def size(self, value: Value, dim: int) -> Size:
         return value.channels.get(dim % value.ndim, value.shape[dim])
@@ -199,3 +195,29 @@ class Operation:
             for dim, ids in value.channels.items():
                 if (value, dim) not in self._mentioned:
                     self.freeze(ids, reason)
+
+
+Rule = Callable[[Operation], None]
+
+RULES: dict[Any, Rule] = {}
+
+
+def rule_for(names: str) -> Callable[[Rule], Rule]:
+    """Register a rule under the space-separated names of torch's functions, or of operators."""
+
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names.split(), rule))
+        return rule
+
+    return register
+
+
+def register_rule(operation: Any, rule: Rule | None = None) -> None:
+    """Tell supernets built from now on how channels pass through an operation.
+
+    `operation` is a torch function, a `torch.library` operator or an `nn.Module` subclass.
+    Without `rule`, it is declared element-wise. The self-check freezes what a wrong rule breaks.
+    """
+    if isinstance(operation, nn.Module):
+        raise TypeError(f"Give the class {type(operation).__name__}, and not an instance of it.")
+    RULES[target_of(operation)] = rule or RULES["add"]

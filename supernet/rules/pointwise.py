@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from supernet.recording import Value
-from supernet.rules.operation import Operation
-from supernet.rules.table import rule_for
+from supernet.rules.operation import Operation, rule_for
 
 
 def broadcast(op: Operation, values: Sequence[Value], dims: Iterable[int]) -> None:
@@ -102,14 +101,9 @@ for _count in (1, 2, 3):
     _spatial(_count)
 
 
-@rule_for("interpolate grid_sample")
+@rule_for("interpolate grid_sample torchvision::roi_align torchvision::roi_pool")
 def resample(op: Operation) -> None:
     op.carry(op.inputs[0], 1)
-
-
-@rule_for("torchvision::roi_align torchvision::roi_pool", newer=True)
-def pool_regions(op: Operation) -> None:
-    resample(op)
 
 
 @rule_for("roll")

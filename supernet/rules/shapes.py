@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from supernet.graph import FIXED
-from supernet.rules.operation import Operation
+from supernet.rules.operation import Operation, rule_for
 from supernet.rules.pointwise import as_dims, carry_all_but
-from supernet.rules.table import rule_for
 
 
 def listed(op: Operation) -> Sequence[Any]:
@@ -53,8 +52,8 @@ def reshape(op: Operation) -> None:
     for old, new in _blocks(source.shape, output.shape):
         followed = [dim for dim in old if dim in source.channels]
         if len(followed) > 1:
-            # Only one can go on. What a newer rule follows must not cost a stored run its group.
-            followed = [dim for dim in followed if not op.follows_newly(source, dim)]
+            # Only one can go on, and a layer's channels matter more than a table's rows.
+            followed = [dim for dim in followed if op.is_produced(source, dim)]
         if len(followed) != 1:
             continue
         if len(old) == len(new) == 1:
@@ -68,13 +67,13 @@ def reshape(op: Operation) -> None:
         varying = [dim for axis, dim in enumerate(new) if np.diff(grid, axis=axis).any()] or new
         # Of the parts of a split dimension, one follows the width and the others are constants.
         target = max(varying, key=lambda dim: (given.get(dim) == -1, output.shape[dim], dim))
-        if to_heads := op.splits_a_head(target):
+        if op.splits_a_head(target):
             others = [dim for dim in varying if dim != target] or varying
             target = next((dim for dim in others if op.is_attribute(given.get(dim))), others[-1])
         rows = np.moveaxis(grid, new.index(target), -1).reshape(-1, output.shape[target])
         op.write(output, target, op.tie_rows(rows))
         if len(varying) > 1:
-            op.note_split(target, newer=to_heads)
+            op.note_split(target, {dim: given.get(dim) for dim in varying})
     for dim, size in given.items():
         op.sized_by(size, output.channels.get(dim))
     for template in op.inputs[1:]:

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from supernet.block_outputs import BlockOutput
 from supernet.recording import Call, Ids, Trace, Value, Visit
 from supernet.tensors import is_within
+from supernet.tracing.block_outputs import BlockOutput
 from supernet.tracing.grouping import Grouping
 from supernet.tracing.heads import cached_outputs
 from supernet.tracing.tracer import TracedModel

@@ -6,19 +6,19 @@ whose dropped weights are zero.
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from supernet.layout import widen_model
 from supernet.recording import Call, Ids, Trace
 from supernet.tensors import copied, tensors_in
 from supernet.tracing.grouping import DependencyGroup, Grouping
 from supernet.tracing.selections import is_selection, like_unvisited
 from supernet.tracing.tracer import TracedModel, run
-from supernet.widening import widen_model
 
 _TOLERANCE = 1e-2
 
@@ -67,20 +67,15 @@ def checked_grouping(
 ) -> Grouping:
     frozen = [*frozen, *traced.graph.frozen, *like_unvisited(traced)]
     grouping = Grouping(traced, frozen)
-    diverged = False
     for seed, trial in enumerate(_TRIALS):
         while True:
             probe = _Probe(traced, grouping, trial, counts, np.random.default_rng(seed))
             failure = probe.attempt(probe.groups) if probe.groups else None
-            diverged |= probe.diverged
             if failure is None:
                 break
             reason = f"{failure.call} {failure.problem}"
             frozen += [(grouping.ids_of(group), reason) for group in probe.blame(failure)]
             grouping = Grouping(traced, frozen)
-    if diverged:
-        # Release 0.1 froze whatever changed such a selection, and that may be any group.
-        grouping.groups = [replace(tied, is_newer=True) for tied in grouping.groups]
     return grouping
 
 
@@ -106,8 +101,6 @@ class _Probe:
             if count != whole and not (tied.mixed and trial.compares_values):
                 self._changes[group] = np.resize(rng.permutation(tied.atoms), count)
         self.groups = list(self._changes)
-        self.diverged = False
-        """Whether a selection by value, such as NMS, has kept more or fewer than in the trace."""
         layers, key_of = {producer.call for producer in traced.graph.producers}, _Numbering()
         keyed = {key_of(call): call for call in self._trace.calls}
         self._layers = {key: call for key, call in keyed.items() if call in layers}
@@ -165,7 +158,7 @@ class _Probe:
         self, trace: Trace, counts: Sequence[int], selection: Call
     ) -> _Failure | None:
         """Behind a selection, rows and calls come and go. The layers' channels must still agree."""
-        self.diverged, key_of = True, _Numbering()
+        key_of = _Numbering()
         for actual in trace.calls:
             if expected := self._layers.get(key_of(actual)):
                 output, shape = expected.outputs[0], actual.outputs[0].shape

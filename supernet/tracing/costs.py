@@ -28,13 +28,9 @@ class Costs:
             block.name: {len(grouping.groups) + at: 1} for at, block in enumerate(blocks)
         }
 
-    def flops(self, resized: TracedModel | None = None, seen_only: bool = False) -> Cost:
-        """Of the model, or of its trace on `resized` images. Raises ValueError if those differ.
-
-        With `seen_only`, without the calls that torch's own counter misses.
-        """
-        unseen = self._traced.graph.unseen if seen_only else ()
-        terms = [term for call, _, term in self._products(resized) if call not in unseen]
+    def flops(self, resized: TracedModel | None = None) -> Cost:
+        """Of the model, or of its trace on `resized` images. Raises ValueError if those differ."""
+        terms = [term for _, _, term in self._products(resized)]
         return Cost([*terms, *self._unfollowed(resized or self._traced)], self._units)
 
     def params(self) -> Cost:

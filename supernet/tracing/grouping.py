@@ -1,7 +1,7 @@
 """From tied channels to width groups, and their layout."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -10,9 +10,8 @@ import numpy as np
 
 from flops.cost import CONSTANT, Extent
 from supernet.graph import FIXED, Size, marked
-from supernet.layout import Layout
-from supernet.recording import Ids, Value
-from supernet.tracing.readers import find_readers
+from supernet.layout import Layout, Reader, Site
+from supernet.recording import Call, Ids, Value
 from supernet.tracing.tracer import TracedModel
 
 
@@ -28,7 +27,6 @@ class DependencyGroup:
     mixed: bool
     """Some layer normalises or reduces across these channels."""
     is_heads: bool
-    is_newer: bool
 
 
 class Grouping:
@@ -167,7 +165,7 @@ class Grouping:
                     entry[0].append(producer.layer)
         graph, next_atom = self._traced.graph, FIXED + 1
         heads = [ids for each in graph.attention for ids in each.heads]
-        marks = [marked(self._components, dims) for dims in (graph.mixed, heads, graph.newer)]
+        marks = [marked(self._components, dims) for dims in (graph.mixed, heads)]
         for layers, components, unit in found.values():
             if len(components) > 1:
                 atoms = self._atom_of[components] = next_atom + np.arange(len(components))
@@ -175,21 +173,14 @@ class Grouping:
                 facts = (bool(mark[components].any()) for mark in marks)
                 self.groups.append(DependencyGroup(layers[0], tuple(layers), atoms, unit, *facts))
         # A layer can feed several groups, as when its output is added to a concatenation.
-        # The newer ones are numbered last, so that stored names keep their meaning.
         named: Counter[str] = Counter()
-        for index, tied in sorted(enumerate(self.groups), key=lambda each: each[1].is_newer):
+        for index, tied in enumerate(self.groups):
             named[tied.name] += 1
             if named[tied.name] > 1:
                 self.groups[index] = replace(tied, name=f"{tied.name}#{named[tied.name]}")
 
 
-class OneLayer(str):
-    """Among the patterns to freeze: exactly this layer, without those inside it."""
-
-
 def _matches(layer: str, pattern: str) -> bool:
-    if isinstance(pattern, OneLayer):
-        return layer == pattern
     return fnmatchcase(layer, pattern) or fnmatchcase(layer, f"{pattern}.*")
 
 
@@ -211,3 +202,44 @@ def frozen_by_name(
         frozen += [(ids, f"it is frozen on request ({pattern})") for ids in sizes]
         names += [producer.layer for producer in matches]
     return frozen, names
+
+
+def find_readers(
+    traced: TracedModel, axis_of: Callable[[Ids], int | None]
+) -> dict[Site, tuple[Reader | None, ...]]:
+    """The calls that sum over a group's channels with weights: for each site, its calls in order.
+
+    `axis_of` is None for channels that cannot change.
+    """
+    uses: dict[Value, set[Site]] = defaultdict(set)
+    calls: dict[Site, list[Call]] = {}
+    for trace in traced.traces.values():
+        by_site: dict[Site, list[Call]] = defaultdict(list)
+        for call in trace.calls:
+            by_site[call.module, call.target].append(call)
+            for value in call.inputs if call.outputs[0].from_input else ():
+                uses[value].add((call.module, call.target))
+        calls = by_site | calls
+
+    # A mask or a position bias is no weight.
+    unweighted = {each.call for each in traced.graph.attention if each.memory}
+
+    def reader(call: Call) -> Reader | None:
+        sources = [value for value in call.inputs if value.from_input]
+        weights = [value for value in call.inputs if not value.from_input and value.ndim > 1]
+        if call not in traced.graph.products or call in unweighted or not sources or not weights:
+            return None
+        # A refit would also change the other use of a tied weight, such as an embedding.
+        name = weights[0].name if len(uses[weights[0]]) == 1 else None
+        for dim, ids in sources[0].channels.items():
+            if (axis := axis_of(ids)) is not None and not _passes_on(call, ids):
+                return Reader(call.inputs.index(sources[0]), dim - sources[0].ndim, axis, name)
+        return None
+
+    readers = {site: tuple(map(reader, its_calls)) for site, its_calls in calls.items()}
+    return {site: found for site, found in readers.items() if any(found)}
+
+
+def _passes_on(call: Call, ids: Ids) -> bool:
+    """As a depthwise convolution does. Its channels are read further on."""
+    return any(np.isin(ids, own).all() for own in call.outputs[0].channels.values())

@@ -12,22 +12,26 @@ _MOVES = frozenset(
 )
 
 
-def splits_within_heads(graph: ChannelGraph, components: Ids) -> set[Split]:
+def splits_within_heads(graph: ChannelGraph, components: Ids, keeps_inferred: bool) -> set[Split]:
     """The reshapes after which each head's own channels follow the width, and not the heads.
 
-    Where release 0.1 could search those channels, they stay the group, for its widths mean them.
+    Those channels stay the group only if they are free to change, and the number of heads is a
+    constant or, with `keeps_inferred`, the reshape infers their size.
     `components` are from before sizes were tied, which may join the heads to all other channels.
     """
     made = [each.size for each in graph.producers if not isinstance(each.size, int)]
     is_split = marked(components, graph.splits.values()) & marked(components, made)
     final = graph.components()
-    is_free_to_choose = marked(final, [*graph.newer, *(ids for ids, _ in graph.frozen)])
+    named = graph.split_by_attribute - (graph.inferred_splits if keeps_inferred else set())
+    wants_heads = marked(
+        final, [*map(graph.splits.__getitem__, named), *(ids for ids, _ in graph.frozen)]
+    )
     within: list[Ids] = []
     for products in _by_module(graph.attention):
         features = [
             ids for each in products for ids in each.features if is_split[components[ids]].any()
         ]
-        if all(is_free_to_choose[final[ids]].all() for ids in features):
+        if all(wants_heads[final[ids]].all() for ids in features):
             within += features
     is_within = marked(components, within)
     return {split for split, ids in graph.splits.items() if is_within[components[ids]].any()}

@@ -34,12 +34,12 @@ class TracedModel:
     """Per example, of the calls whose rule counts nothing. All that they touch is frozen."""
 
 
-def trace_model(model: nn.Module, example_input: Any) -> TracedModel:
+def trace_model(model: nn.Module, example_input: Any, within_heads: bool = False) -> TracedModel:
     weights: dict[str, Value] = {}
     inputs, in_eval = _first_trace(model, Inputs.of(example_input), weights)
     traces = {False: _usable(in_eval, inputs, "eval")}
     traces[True] = _usable(run(throwaway(model), inputs, True, weights=weights), inputs, "train")
-    graph = _follow_channels(model, list(traces.values()), weights)
+    graph = _follow_channels(model, list(traces.values()), weights, within_heads)
     if not all(call.outputs[0].from_input for call in graph.products):
         _mark_what_grows_with_the_batch(model, inputs, in_eval)
     warn_of_uncounted(in_eval, graph)
@@ -101,12 +101,12 @@ def _mark_what_grows_with_the_batch(model: nn.Module, inputs: Inputs, trace: Tra
 
 
 def _follow_channels(
-    model: nn.Module, traces: list[Trace], weights: dict[str, Value]
+    model: nn.Module, traces: list[Trace], weights: dict[str, Value], within_heads: bool
 ) -> ChannelGraph:
     graph = _apply_rules(model, traces, weights)
     components = _tie_sizes(graph)
     # Which part of a reshape holds the heads shows only further on, in the attention.
-    if graph.attention and (splits := splits_within_heads(graph, components)):
+    if graph.attention and (splits := splits_within_heads(graph, components, within_heads)):
         graph = _apply_rules(model, traces, weights, splits)
         _tie_sizes(graph)
     _keep_outputs_whole(graph, traces)
@@ -126,10 +126,6 @@ def _tie_sizes(graph: ChannelGraph) -> Ids:
         # The same channels in another order, as after a shuffle, are equally many already.
         if not np.isin(components[first], components[second]).any():
             graph.ties.append((first, second))
-            graph.newer.append(first)
-    graph.newer += [
-        ids for key, ids in graph.attributes.items() if key not in graph.layer_attributes
-    ]
     return components
 
 
@@ -141,9 +137,7 @@ def _keep_outputs_whole(graph: ChannelGraph, traces: list[Trace]) -> None:
         cached = cached_outputs(graph, trace)
         for value in trace.outputs:
             for ids in value.channels.values():
-                if value in cached and is_head[components[ids]].all():
-                    graph.newer.append(ids)
-                else:
+                if not (value in cached and is_head[components[ids]].all()):
                     outputs.append(ids)
     graph.frozen[:0] = [(ids, "it is an output of the model") for ids in outputs]
 

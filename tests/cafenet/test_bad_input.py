@@ -103,7 +103,7 @@ def test_files_saved_on_windows_read_as_clean_ones(tmp_path, encoding):
     path.write_text(f"# café\n{TINY.read_text()}", encoding=encoding, newline="\r\n")
     assert read_recipe(path) == read_recipe(TINY)
     path.write_text('{\n  "café": 8\n}\n', encoding=encoding, newline="\r\n")
-    assert read_widths(path) == {"café": 8}
+    assert read_widths(path, {"café": 16, "tea": 16}) == {"café": 8, "tea": 16}
 
 
 @pytest.mark.parametrize("name", BUNDLED)

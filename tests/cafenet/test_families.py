@@ -9,7 +9,7 @@ import cafenet
 from cafenet.methods.footprint import footprint
 from cafenet.tasks.objective import Objective
 from cafenet.zoo.cells import DECISIONS, NASNET_A, OPERATIONS, Cells
-from flops.reference import fvcore_flops
+from tests.reference_flops import fvcore_flops
 from tests.support import assert_right_cuts
 
 

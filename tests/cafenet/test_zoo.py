@@ -6,7 +6,7 @@ from cafenet.zoo.names import FAMILIES
 from experiments.channel_bench import BenchNet, widths_of
 from experiments.cut_check import difference
 from experiments.supported_models import examine
-from flops.reference import fvcore_flops
+from tests.reference_flops import fvcore_flops
 
 
 @pytest.mark.parametrize(

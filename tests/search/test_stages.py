@@ -1,6 +1,6 @@
 import pytest
 
-from search.halving import halving_rounds, successive_halving
+from search.ranking import halving_rounds, successive_halving
 from search.stages import geometric_stages, stage_schedule
 
 

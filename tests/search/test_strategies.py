@@ -3,8 +3,8 @@ import pytest
 
 from search.controller import Controller
 from search.evolution import Evolution
-from search.greedy import GreedySlimming
 from search.space import Limit, Space
+from search.strategies import GreedySlimming
 from search.strategy import RandomSearch, run_search
 
 PRICES = np.arange(1, 13)

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import cafenet
-from supernet.block_outputs import noted_outputs
+from supernet.tracing.block_outputs import noted_outputs
 from tests.supernet.test_transformers import FAMILIES, TOKENS, build, logits
 
 

@@ -1,4 +1,4 @@
-"""Attention loses whole heads, and what release 0.1 stored of such models keeps its meaning."""
+"""Attention loses whole heads, and they stay whole for a stored file that lacks them."""
 
 import json
 
@@ -10,8 +10,9 @@ from torch.testing import assert_close
 
 import cafenet
 from cafenet.engine.latency import read_profile
-from cafenet.methods.budgets import resolve_budget, supernet_as_begun
+from cafenet.methods.budgets import resolve_budget
 from cafenet.runs.card import ModelCard
+from cafenet.runs.widths_file import read_widths
 from cafenet.zoo.network_files import load_network, save_network
 from supernet.tensors import Inputs
 from tests.support import ROOT, Encoder, assert_right_cuts, read_json
@@ -83,6 +84,7 @@ def groups_of(net):
         (fused, by_name),
         (fused, size_inferred),
         (by_hand, by_name),
+        (by_hand, size_inferred),
         (by_einsum, by_name),
         (heads_in_the_batch, by_name),
     ],
@@ -131,7 +133,7 @@ def test_of_all_outputs_only_a_cache_may_lose_heads(returned, can_change):
     assert ("qkv" in groups_of(net)) == can_change
 
 
-def test_where_the_release_cut_within_the_heads_that_stays_the_group():
+def test_a_bias_for_each_head_goes_with_its_head():
     class Biased(Attention):
         def __init__(self):
             super().__init__(self.with_bias, size_inferred)
@@ -141,10 +143,19 @@ def test_where_the_release_cut_within_the_heads_that_stays_the_group():
             bias = self.table[torch.arange(5)[:, None] + torch.arange(5)].permute(2, 0, 1)
             return (query @ key.mT + bias).softmax(-1) @ value
 
-    net = cafenet.Supernet(Biased(), TOKENS)
+    net = assert_right_cuts(Biased(), TOKENS, seeds=[1])
+    assert net.extract({"embed": 24, "qkv": 54}).table.shape == (9, 3)
+
+
+@pytest.mark.parametrize("options", [{"within_heads": True}, {"dimensions": ["width"]}])
+def test_heads_of_an_inferred_size_can_be_narrowed_and_all_stay(options):
+    net = assert_right_cuts(Attention(by_hand, size_inferred), TOKENS, seeds=[1], **options)
     assert groups_of(net)["qkv"] == ("width", 12)
-    with pytest.raises(ValueError, match="lack the group 'qkv'"):
-        net.flops({"embed": 24})
+
+
+def test_a_constant_number_of_heads_leaves_the_channels_within_them_to_cut():
+    net = assert_right_cuts(Attention(by_hand, lambda *_: (4, -1)), TOKENS, seeds=[1])
+    assert groups_of(net)["qkv"] == ("width", 12)
 
 
 @pytest.fixture(scope="module")
@@ -153,7 +164,8 @@ def example():
 
 
 def test_released_widths_leave_the_heads_whole(example):
-    net, stored = cafenet.Supernet(Encoder(), example), read_json(STORED / "widths.json")
+    net = cafenet.Supernet(Encoder(), example)
+    stored = read_widths(STORED / "widths.json", net.widest)
     assert net.extract(stored).num_heads == 4
     assert net.flops(stored) == read_json(STORED / "result.json")["searched"]["flops"]
     with pytest.raises(ValueError, match="lack the group 'embed'"):
@@ -162,9 +174,7 @@ def test_released_widths_leave_the_heads_whole(example):
 
 def test_a_released_run_keeps_its_groups_and_its_flops(example):
     run = read_json(STORED / "run.json")
-    net = supernet_as_begun(
-        lambda freeze: cafenet.Supernet(Encoder(), example, freeze=freeze), [], run["frozen"]
-    )
+    net = cafenet.Supernet(Encoder(), example, frozen=run["frozen"])
     assert list(net.uniform(1.0).items()) == list(run["base"]["widths"].items())
     assert net.flops(net.uniform(1.0)) == run["base"]["flops"]
 

@@ -7,7 +7,6 @@ from torch import nn
 from torchvision.ops import DeformConv2d
 
 import cafenet
-from cafenet.methods.budgets import supernet_as_begun
 from tests.support import Wired, assert_right_cuts, searchable_layers
 
 TOKENS = torch.randn(2, 5, 6, generator=torch.Generator().manual_seed(0))
@@ -122,19 +121,13 @@ def test_a_layer_with_weight_norm_narrows(normed):
     torch.testing.assert_close(small.first(TOKENS), model.first(TOKENS)[..., :8])
 
 
-def test_a_deformable_convolution_costs_what_a_plain_one_does_but_in_an_older_run():
+def test_a_deformable_convolution_costs_what_a_plain_one_does():
     offsets, layer = nn.Conv2d(16, 18, 1), DeformConv2d(16, 16, 3, padding=1)
     model = Wired(lambda m, x: m.a(x, m.offsets(x)), a=layer, offsets=offsets)
     net = cafenet.Supernet(model, IMAGES)
     others = 36 * (3 * 16 * 9 + 16 * 18 + 16 * 24) + 24 * 5
     assert net.flops(net.uniform(1.0)) == others + 36 * 16 * 16 * 9
     assert searchable_layers(net) == {"first.0", "a", "last.0"}
-
-    frozen = dict.fromkeys(["first.0", "a"], "`deform_conv2d` in a has no rule")
-    older = supernet_as_begun(
-        lambda freeze: cafenet.Supernet(model, IMAGES, freeze=freeze), [], frozen
-    )
-    assert older.flops({"last.0": 24}) == others
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import cafenet
-from supernet.patterns import pattern_channels, pattern_count
+from supernet.dimensions.width import pattern_channels, pattern_count
 from tests.support import chain
 
 

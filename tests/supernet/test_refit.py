@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import cafenet
-from supernet.pruning.importance import Probe, measure_importance
+from supernet.pruning.importance import Probe
 from supernet.pruning.refit import refit
+from supernet.pruning.saliency import estimate_saliency
 
 BATCHES = 3
 
@@ -40,10 +41,10 @@ def passes_of_a_refit(widths):
         return F.cross_entropy(logits.mT, tokens.flip(1))
 
     net, probes = cafenet.Supernet(TiedLanguageModel(), tokens, 0), [Probe(loss, 8)] * BATCHES
-    counted = measure_importance(net.model, net.width.layout, probes).counted
+    estimates = estimate_saliency(net, probes)
     narrow, cut = net.narrowed(net.width.atoms_around(widths, 0, 0), widths)
     passes.clear()
-    refit(net.model, narrow.model, narrow.width.layout, cut, probes, counted, passes=1)
+    refit(net, narrow, cut, probes, estimates, passes=1)
     return passes
 
 

@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +19,6 @@ from cafenet.methods.budgets import (
     require_groups,
     resolve_budget,
     summary_of,
-    supernet_as_begun,
 )
 from cafenet.methods.presets import (
     checked_optimizer,
@@ -51,10 +49,10 @@ from cafenet.zoo.sources import describe
 from cafenet.zoo.structure import model_structure
 from flops.budget import format_costs, format_count
 from flops.constraints import Constraints
-from supernet.huggingface.shapes import ConfigShapes
+from supernet.fit_config import ConfigShapes
 from supernet.network import Supernet
 from supernet.space import SearchSpace
-from supernet.tensors import Inputs, device_of
+from supernet.tensors import Inputs, device_of, require_weights
 
 
 @contextmanager
@@ -63,6 +61,8 @@ def open_shrinker(
 ) -> Iterator[Shrinker]:
     """The caller's loaders, random streams and gradient mode are as before when the block ends."""
     model, name, home = arguments.model, describe(arguments.model), device_of(arguments.model)
+    with as_input_error():
+        require_weights(model)
     given = ({} if home.type == "cpu" else {"device": str(home)}) | arguments.settings
     asked = validate_as(ShrinkRecipe, given)
     if asked.tensorboard and not folder:
@@ -112,17 +112,17 @@ def open_shrinker(
         )
 
         example = task.inputs(task.model, train.first)
-        with progress.task("Tracing the model", 1):
-            build = partial(
-                Supernet,
+        with progress.task("Tracing the model", 1), as_input_error():
+            net = Supernet(
                 working_copy(model, device),
                 upcast(example),
                 0,
                 recipe.space.align,
                 dimensions=recipe.space.dimensions,
+                freeze=recipe.space.freeze,
+                frozen=begun.get("frozen"),
+                within_heads=begun.get("within_heads", bool(begun)),
             )
-            net = supernet_as_begun(build, recipe.space.freeze, begun.get("frozen", {}))
-        del build  # It holds a copy of the weights, as the task's first model does.
         task = replace(task, model=net.model)
         require_groups(net, name)
         ranks.share(net)
@@ -173,6 +173,7 @@ def open_shrinker(
                 "computes": signatures(task, net.model, metric),
                 "model": name,
                 "frozen": net.frozen,
+                "within_heads": net.within_heads,
                 "budget": {} if recipe.budget is None else constraints.limits,
                 "hardware": str(runtime.hardware),
                 "baseline": baseline or begun.get("baseline", False),

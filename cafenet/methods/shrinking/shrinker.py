@@ -28,7 +28,7 @@ from cafenet.zoo.network_files import narrowed_card
 from flops.constraints import Constraints
 from search.stages import Stage, geometric_stages
 from supernet.dimensions import Widths
-from supernet.huggingface.shapes import ConfigShapes
+from supernet.fit_config import ConfigShapes
 from supernet.network import Supernet
 from supernet.space import SearchSpace
 from supernet.tensors import Inputs, device_of, named_tensors

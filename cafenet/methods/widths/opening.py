@@ -18,7 +18,6 @@ from cafenet.methods.budgets import (
     require_groups,
     resolve_budget,
     summary_of,
-    supernet_as_begun,
 )
 from cafenet.methods.request import Request, open_run
 from cafenet.methods.widths.pipeline import Pipeline
@@ -71,6 +70,7 @@ def open_pipeline(
         manifest = new_manifest("run", recipe, identity, base) | request.origin()
         manifest |= {key: on_cpu.card()[key] for key in ("input", "classes")}
         manifest |= {"test_images": len(data.test), "frozen": net.frozen}
+        manifest["within_heads"] = net.within_heads
         if is_users_code(recipe.model) or objective != Objective():
             manifest["computes"] = signatures(
                 model, objective, on_cpu.batcher.plain(data.train.drawn(16), 2)
@@ -128,7 +128,12 @@ def build_supernet(
     space, bin_size = recipe.space, recipe.search.last_bin_size
     build = partial(Supernet, model, example, space.offset, space.align, space.widen)
     build = partial(build, bin_size=bin_size, dimensions=space.dimensions)
-    return supernet_as_begun(build, space.freeze, manifest.get("frozen", {}))
+    with as_input_error():
+        return build(
+            freeze=space.freeze,
+            frozen=manifest.get("frozen"),
+            within_heads=manifest.get("within_heads", bool(manifest)),
+        )
 
 
 def _check_trainable(net: Supernet, example: torch.Tensor, recipe: Recipe) -> None:

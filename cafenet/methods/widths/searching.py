@@ -14,12 +14,11 @@ from cafenet.progress import Progress
 from cafenet.recipes.schema import SearchSettings
 from flops.budget import format_costs
 from flops.constraints import Constraints
-from search.choosing import STRATEGIES, cost_weighted
 from search.evolution import Evolution
-from search.front import pareto_front
-from search.halving import halving_rounds, successive_halving
 from search.importance_cut import Saliency
+from search.ranking import halving_rounds, pareto_front, successive_halving
 from search.space import BUDGET_TOLERANCE, Candidate, Genes, Space
+from search.strategies import STRATEGIES, cost_weighted
 from search.strategy import run_search
 from search.surrogate import surrogate_scores
 from supernet.dimensions import Widths

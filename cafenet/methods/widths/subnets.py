@@ -49,7 +49,10 @@ def chosen_subnets(
         raise InputError("Give either --network or --widths, not both.")
     if widths is not None:
         with as_input_error(f"In {widths if isinstance(widths, Path) else 'widths='}"):
-            widths = space.checked(read_widths(widths) if isinstance(widths, Path) else widths)
+            whole = {group.name: group.whole for group in space.groups}
+            widths = space.checked(
+                read_widths(widths, whole) if isinstance(widths, Path) else widths
+            )
         edited = Subnet(f"edited-{digest(widths)[:8]}", widths, "file")
         return [next((each for each in searched if each.widths == widths), edited)]
     if network == "searched":

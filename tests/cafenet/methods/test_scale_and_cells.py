@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import cafenet
-import supernet.variables
+import supernet.tracing.variables
 from cafenet.methods.scaling import bases_grid
 from cafenet.runs.folder import CANDIDATES, RunFolder
 from cafenet.zoo.cells import NASNET_A, read_cells
@@ -84,7 +84,7 @@ def test_a_scaled_search_goes_straight_into_a_run(cli, finished, stripes, monkey
     )
     result = read_json("b/result.json")
     assert (result["base"]["flops"], result["input"]["shape"]) == (larger["flops"], [3, 10, 10])
-    monkeypatch.delattr(supernet.variables, "trace_model")
+    monkeypatch.delattr(supernet.tracing.variables, "trace_model")
     assert cafenet.load("b")(torch.zeros(1, 3, 10, 10)).shape == (1, 3)
 
 

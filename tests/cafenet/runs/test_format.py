@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import cafenet
-import supernet.variables
+import supernet.tracing.variables
 from cafenet.hashing import digest
 from cafenet.methods.request import Request
 from cafenet.methods.widths.opening import open_pipeline
@@ -40,7 +40,7 @@ def latency_run(tmp_path):
 
 
 def test_its_network_loads_without_tracing_and_computes_what_it_did(old_run, monkeypatch):
-    monkeypatch.delattr(supernet.variables, "trace_model")
+    monkeypatch.delattr(supernet.tracing.variables, "trace_model")
     images = torch.tensor(stripe_images(3)[0]).permute(0, 3, 1, 2) / 255
     expected = torch.tensor(read_json(STORED / "logits.json"))
     torch.testing.assert_close(cafenet.load(old_run)(images), expected, rtol=1e-3, atol=1e-4)

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import cafenet
 from experiments.cut_check import randomise
+from supernet.fit_config import ConfigTrials
 from supernet.huggingface.configs import whole_numbers
-from supernet.huggingface.knobs import ConfigTrials
 from supernet.tensors import Inputs
 from tests.supernet.test_transformers import FAMILIES, TEXT, TOKENS, build, counted_flops, logits
 from tests.support import shrink

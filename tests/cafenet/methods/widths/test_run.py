@@ -7,7 +7,7 @@ import torch
 import cafenet
 from cafenet.runs.folder import CANDIDATES, METRICS, RunFolder
 from experiments.kills import outcome_of
-from flops.reference import fvcore_flops
+from tests.reference_flops import fvcore_flops
 from tests.support import TINY, file_contents, read_json, stripe_images, write_stripes
 
 

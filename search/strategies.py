@@ -1,15 +1,19 @@
-"""AutoSlim's greedy slimming (Yu and Huang, 2019): from the top, take the step that hurts least."""
+"""The strategies by name, greedy slimming, and the objective that any of them can be given."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from search.controller import Controller
+from search.evolution import Evolution
 from search.space import Candidate, Genes, Space
+from search.strategy import RandomSearch, Strategy
 
 
 class GreedySlimming:
-    """Asks for candidates above the limits too, and ends by itself once its best is within them.
+    """AutoSlim (Yu and Huang, 2019): from the top, take the step that hurts least.
 
+    Asks for candidates above the limits too, and ends by itself once its best is within them.
     It has one path, so it uses neither a population nor starting points.
     """
 
@@ -34,3 +38,17 @@ class GreedySlimming:
             child = child if space.load(child) > 1 else space.repair(child, self._rng)
             found[space.candidate(child)] = child
         return list(found.values())
+
+
+STRATEGIES: dict[str, Callable[..., Strategy]] = {
+    "evolution": Evolution,
+    "random": RandomSearch,
+    "controller": Controller,
+    "greedy": GreedySlimming,
+}
+"""Each takes a space, a population, a seed and optional starting points."""
+
+
+def cost_weighted(score: float, cost: float, target: float, exponent: float) -> float:
+    """The objective of MnasNet and EfficientNet, which has an exponent of -0.07."""
+    return score * (cost / target) ** exponent

@@ -1,4 +1,4 @@
-"""Successive halving: ever fewer finalists get ever more effort."""
+"""Pick among scored candidates: by successive halving, or along the Pareto front."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -29,3 +29,14 @@ def successive_halving(
         scores = dict(zip(ranked[:size], score(ranked[:size], effort), strict=True))
         ranked[:size] = sorted(scores, key=scores.__getitem__, reverse=True)
     return ranked
+
+
+def pareto_front(
+    scores: Mapping[Candidate, float], cost: Callable[[Candidate], float]
+) -> list[Candidate]:
+    """By rising cost, the candidates that score higher than all which cost no more."""
+    front: list[Candidate] = []
+    for candidate in sorted(scores, key=lambda each: (cost(each), -scores[each])):
+        if not front or scores[candidate] > scores[front[-1]]:
+            front.append(candidate)
+    return front
