@@ -44,7 +44,7 @@ def gradient_error(net: cafenet.Supernet, images: torch.Tensor, labels: torch.Te
         rng = np.random.default_rng(seed)
         for _ in range(_ACCUMULATED):
             # The loss dies here: a graph that is still alive would break the next capture.
-            step((images.to(dtype), labels), rng).backward()
+            step(step.prepare((images.to(dtype), labels), rng)).backward()
         gradients: list[Any] = [each.grad for each in net.parameters()]
         net.zero_grad()
         return torch.cat([each.flatten() for each in gradients])
@@ -72,7 +72,7 @@ def timings(
             rng, started = np.random.default_rng(turn), time.perf_counter()
             for _ in range(count):
                 with hardware.autocast():
-                    loss = step((images, labels), rng)
+                    loss = step(step.prepare((images, labels), rng))
                 loss.backward()
                 optimizer.step(0.01)
             loss.item()

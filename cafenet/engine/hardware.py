@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,7 +16,9 @@ from cafenet.engine.cpu_kernels import (
     is_depthwise,
     safe_gradients,
 )
+from cafenet.engine.distributed import Ranks, is_leader
 from cafenet.errors import as_input_error
+from cafenet.progress import Progress
 from cafenet.seeding import seeded
 from supernet.devices import takes_strides
 from supernet.tensors import Inputs, copied, tensors_in
@@ -31,6 +33,8 @@ class Hardware:
     memory_format: torch.memory_format = torch.channels_last
     own_kernels: bool = True
     """Without them, a baseline runs as torch would run it."""
+    captures: bool = False
+    """Whether steps run as graphs."""
 
     @classmethod
     def choose(cls, device_name: str = "auto", precision: str = "auto") -> "Hardware":
@@ -61,6 +65,10 @@ class Hardware:
         return next(
             (option for option in options[:-1] if option._trains(model, example, loss)), options[-1]
         )
+
+    def as_current(self) -> AbstractContextManager[Any]:
+        """Generators, streams and a user's `.cuda()` all follow CUDA's current device."""
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
     def place(self, model: nn.Module) -> Any:
         for parameter in model.to(self.device).parameters():
@@ -130,6 +138,21 @@ class Hardware:
         except (RuntimeError, TypeError, ValueError):
             return False
         return True
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Where a training runs, and who sees it. By default, one silent process on its own."""
+
+    hardware: Hardware
+    ranks: Ranks = field(default_factory=Ranks)
+    progress: Progress = field(default_factory=lambda: Progress(quiet=True))
+
+    @classmethod
+    def start(cls, device: str, precision: str, quiet: bool, capture: bool = True) -> "Runtime":
+        hardware = Hardware.choose(device, precision)
+        hardware = replace(hardware, captures=hardware.captures and capture)
+        return cls(hardware, Ranks.joined(), Progress(quiet or not is_leader()))
 
 
 def to_contiguous(model: nn.Module, device: torch.device | str = "cpu") -> nn.Module:

@@ -1,11 +1,16 @@
 """How far a training has come along its schedule: by its steps, or against the clock."""
 
+import sys
 import time
 from collections.abc import Callable, Mapping
 
 import torch
 
 from cafenet.engine.distributed import Ranks
+from cafenet.errors import InputError
+
+ENDLESS = sys.maxsize
+"""The steps of a training whose data has no known length."""
 
 _TIMED_LENGTH = 1000
 _MOST_STEPS_BETWEEN_FITS = 20
@@ -16,6 +21,8 @@ class Schedule:
     """Each step moves `position` by one, up to `length`."""
 
     def __init__(self, steps: int) -> None:
+        if steps == ENDLESS:
+            raise InputError("`train` has no length, so the training needs a time_limit.")
         self.length, self.position = steps, 0.0
 
     @property
@@ -27,6 +34,9 @@ class Schedule:
 
     def advance(self) -> None:
         self.position += 1
+
+    def allow(self, steps: int) -> None:
+        """At most so many steps follow."""
 
     def state(self) -> dict[str, torch.Tensor]:
         return {}
@@ -50,7 +60,7 @@ class TimedSchedule(Schedule):
     """Spreads what is left of the schedule over the steps that still fit, and at most `steps`.
 
     Steps get cheaper with each cut, so their number is fitted again as the training goes on.
-    `reserved` gives the seconds that other work still needs. A restored pace goes on with the
+    `reserved` gives the seconds that other work still needs. A restored one goes on with the
     time that it had left, however long the pause was.
     """
 
@@ -72,6 +82,12 @@ class TimedSchedule(Schedule):
             self._next_fit += interval
         self.position = self.length - (self.length - self.position) * (1 - 1 / self._to_go)
         self._to_go, self._allowed = self._to_go - 1, self._allowed - 1
+
+    def allow(self, steps: int) -> None:
+        self._allowed, self._to_go = steps, min(self._to_go, steps)
+        self._next_fit = self._timed + 1
+        if steps <= 0:
+            self.position = self.length
 
     def state(self) -> dict[str, torch.Tensor]:
         values = {"position": self.position, "seconds_left": self._countdown.left()}

@@ -1,10 +1,13 @@
 """The one training loop. It can pause for a cut, and it resumes by the epoch."""
 
+import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -12,29 +15,34 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from cafenet.engine.dropout import without_dropout
-from cafenet.engine.gradients import GradientAverage
+from cafenet.engine.hardware import Runtime
 from cafenet.engine.optimizer import CutState, Optimizer, rate_factor
-from cafenet.engine.runtime import Runtime
-from cafenet.engine.schedule import Schedule
-from cafenet.engine.steps import Step
+from cafenet.engine.schedule import ENDLESS, Schedule
+from cafenet.engine.steps import Step, without_dropout
 from cafenet.engine.writer import RunWriter
-from cafenet.errors import TrainingDiverged, as_input_error
+from cafenet.errors import InputError, TrainingDiverged, as_input_error
+from cafenet.progress import Advance
 from cafenet.recipes.schema import TrainingSettings
 from cafenet.seeding import derive_seed, seeded
 from cafenet.tasks.batch import Batch
 from cafenet.tasks.task import Task
 
 # Reading a loss waits for the device, so it is done seldom.
-_STEPS_BETWEEN_CHECKS = 20
+_STEPS_BETWEEN_REVIEWS = 20
 _RECALIBRATION_BATCHES = 20
+# Of the schedule, where an epoch may never end.
+_SHARE_BETWEEN_CHECKPOINTS = 0.1
 
 
 @dataclass
 class _Epoch:
+    number: int
+    """From 0."""
     batches: Iterator[Batch]
     rng: np.random.Generator
-    losses: torch.Tensor
+    upcoming: list[Batch] = field(default_factory=list)
+    """The next step's batches. They are fetched while the device works on this one's."""
+    losses: list[float] = field(default_factory=list)
     started: float = field(default_factory=time.perf_counter)
 
 
@@ -56,79 +64,63 @@ class Trainer:
     ) -> None:
         self._name, self._task, self._settings, self._seed = name, task, settings, seed
         self._runtime, self._writer, self._new_optimizer = runtime, writer, new_optimizer
-        self._model = runtime.hardware.place(model)
-        self._optimizer = new_optimizer(model, settings)
-        self._per_epoch = -(-task.batches_per_epoch(runtime.ranks.size) // settings.accumulate)
-        self.schedule, self.steps_done = new_schedule(self._per_epoch * settings.epochs), 0
-        self._steps_without_dropout = epochs_without_dropout * self._per_epoch
+        self._epochs_without_dropout = epochs_without_dropout
+        self._shard = (runtime.ranks.rank, runtime.ranks.size)
+        self._adopt(model)
+        batches = task.batches_per_epoch(runtime.ranks.size)
+        self._per_epoch = None if batches is None else -(-batches // settings.accumulate)
+        self.schedule = new_schedule(
+            ENDLESS if self._per_epoch is None else self._per_epoch * settings.epochs
+        )
+        self.steps_done = self._epochs_done = 0
+        self._epoch: _Epoch | None = None
         self._restore()
+        self._saved_at = self.schedule.position
 
     def train(self, step: Step, until: int | None = None) -> None:
-        """Go on until the pace has come so far; by default, to its end."""
-        pace, ranks = self.schedule, self._runtime.ranks
-        until = pace.length if until is None else until
-        if pace.position >= until:
+        """Go on until the schedule has come so far; by default, to its end."""
+        if self._stored_step:
+            for key, tensor in step.state().items():
+                tensor.copy_(self._stored_step.pop(key, tensor))
+            step.review()
+        schedule = self.schedule
+        until = schedule.length if until is None else until
+        if schedule.position >= until:
             return
-        bar = self._runtime.progress.task(f"Training {self._name}", pace.length, int(pace.position))
+        title = f"Training {self._name}"
+        bar = self._runtime.progress.task(title, schedule.length, int(schedule.position))
         with self._runtime.hardware.training(self._model), torch.enable_grad(), bar as advance:
-            pace.start()
-            while pace.position < until:
-                epoch, first = divmod(self.steps_done, self._per_epoch)
-                shard, status = (ranks.rank, ranks.size), ""
-                if not first:
-                    self._epoch = _Epoch(
-                        self._task.training_batches(self._seed, epoch, shard),
-                        np.random.default_rng(derive_seed(self._seed, epoch)),
-                        torch.zeros(self._per_epoch, device=self._runtime.hardware.device),
-                    )
-                with seeded(self._seed, epoch, shard, *([first] if first else [])):
-                    for index in range(first, self._per_epoch):
-                        # A loader may yield more than its length says, and none of it is lost.
-                        is_last = index + 1 == self._per_epoch
-                        count = None if is_last else self._settings.accumulate
-                        batches = list(islice(self._epoch.batches, count))
-                        self._epoch.losses[index] = self.take_step(step, batches, self._epoch.rng)
-                        is_pause = pace.position >= until
-                        if index % _STEPS_BETWEEN_CHECKS == 0 or is_last or is_pause:
-                            loss = self._checked_mean(self._epoch.losses[: index + 1], epoch)
-                            status = f"epoch {epoch + 1}, loss {loss:.3f}"
-                        advance(int(pace.position), status)
-                        if is_pause:
-                            break
-                if is_last or pace.is_over:
-                    self._end_epoch(epoch, loss)
+            schedule.start()
+            while schedule.position < until:
+                epoch = self._epoch = self._epoch or self._new_epoch()
+                is_open = self._per_epoch is None
+                due = self._saved_at + _SHARE_BETWEEN_CHECKPOINTS * schedule.length
+                self._take_steps(step, epoch, min(until, due) if is_open else until, advance)
+                if not epoch.upcoming or schedule.is_over:
+                    self._end_epoch(step, epoch)
+                elif is_open and schedule.position >= due:
+                    self._save(step, epoch)
 
     def take_step(self, step: Step, batches: Sequence[Batch], rng: np.random.Generator) -> Any:
         """One update from the mean gradient of `batches`. Returns their mean loss."""
-        for module in self._model.modules():
-            if hasattr(module, "set_training_progress"):
-                module.set_training_progress(self.schedule.position / self.schedule.length)
-        if self.steps_done % _STEPS_BETWEEN_CHECKS == 0:
-            self._runtime.hardware.trim_caches()
-        total: Any = 0.0
-        average = GradientAverage(self._model.parameters(), self._runtime.ranks)
-        is_early = self.steps_done < self._steps_without_dropout
-        with without_dropout(self._model) if is_early else nullcontext():
-            for number, batch in enumerate(batches, start=1):
-                with self._runtime.hardware.autocast():
-                    loss = step(batch, rng) / len(batches)
-                if number < len(batches):
-                    loss.backward()
-                else:
-                    average.last_backward(loss)
-                total = total + loss.detach()
-        average.finish()
-        self._optimizer.step(
-            rate_factor(self.schedule.position, self.schedule.length, self._settings)
-        )
-        self.schedule.advance()
+        schedule, total = self.schedule, 0.0
+        for module in self._follow_progress:
+            module.set_training_progress(schedule.position / schedule.length)
+        for batch in batches:
+            with self._runtime.hardware.autocast():
+                loss = step(step.prepare(batch, rng)) / len(batches)
+            loss.backward()
+            total = total + loss.detach()
+        self._runtime.ranks.average_gradients(list(self._model.parameters()))
+        self._optimizer.step(rate_factor(schedule.position, schedule.length, self._settings))
+        schedule.advance()
         self.steps_done += 1
         return total
 
     def follow(self, narrow: nn.Module, cut: CutState) -> None:
         """Go on with the narrower model. What the optimizer has gathered is cut alike."""
-        self._model, wide = self._runtime.hardware.place(narrow), self._optimizer
-        self._optimizer = self._new_optimizer(narrow, self._settings)
+        wide = self._optimizer
+        self._adopt(narrow)
         self._optimizer.take_over(wide, cut)
 
     def recalibrate_batch_norm(self, model: nn.Module) -> None:
@@ -141,46 +133,100 @@ class Trainer:
         if is_wanted and any(share > 0.01 for share in recalled):
             self._task.recalibrate(model, _RECALIBRATION_BATCHES)
 
-    def _end_epoch(self, epoch: int, loss: float) -> None:
-        model = self._model
-        self._runtime.ranks.average([each for each in model.buffers() if each.is_floating_point()])
-        if not all(parameter.isfinite().all() for parameter in model.parameters()):
+    def _adopt(self, model: nn.Module) -> None:
+        self._model = self._runtime.hardware.place(model)
+        self._optimizer = self._new_optimizer(model, self._settings)
+        self._follow_progress: list[Any] = [
+            each for each in model.modules() if hasattr(each, "set_training_progress")
+        ]
+
+    def _new_epoch(self) -> _Epoch:
+        number = self._epochs_done
+        batches = self._task.training_batches(self._seed, number, self._shard)
+        return _Epoch(number, batches, np.random.default_rng(derive_seed(self._seed, number)))
+
+    def _take_steps(self, step: Step, epoch: _Epoch, until: float, advance: Advance) -> None:
+        """Until the schedule has come so far, or the epoch ends."""
+        schedule, first, unread, status = self.schedule, len(epoch.losses), [], ""
+        is_early = epoch.number < self._epochs_without_dropout
+        with (
+            seeded(self._seed, epoch.number, self._shard, *([first] if first else [])),
+            without_dropout(self._model) if is_early else nullcontext(),
+        ):
+            epoch.upcoming = epoch.upcoming or self._fetched(epoch)
+            if not epoch.upcoming:
+                raise InputError(f"A rank gets no batch of `train` in epoch {epoch.number + 1}.")
+            while epoch.upcoming and schedule.position < until:
+                unread.append(self.take_step(step, epoch.upcoming, epoch.rng))
+                epoch.upcoming = [] if schedule.is_over else self._fetched(epoch)
+                is_last = not epoch.upcoming or schedule.position >= until
+                if is_last or not status or len(unread) == _STEPS_BETWEEN_REVIEWS:
+                    status = self._review(step, epoch, unread)
+                    unread = []
+                advance(int(schedule.position), status)
+
+    def _fetched(self, epoch: _Epoch) -> list[Batch]:
+        batches = list(islice(epoch.batches, self._settings.accumulate))
+        # All ranks must take as many steps, though their streams may differ in length.
+        return batches[: min(self._runtime.ranks.gathered(len(batches)))]
+
+    def _review(self, step: Step, epoch: _Epoch, unread: list[torch.Tensor]) -> str:
+        """All that needs a value from the device. Returns a status to show."""
+        losses = self._runtime.ranks.mean(torch.stack(unread).flatten()).tolist()
+        for steps_ago, loss in zip(range(len(losses) - 1, -1, -1), losses, strict=True):
+            epoch.losses.append(loss)
+            if not math.isfinite(loss):
+                raise self._diverged("The loss", self.steps_done - steps_ago, epoch)
+        step.review()
+        self._runtime.hardware.trim_caches()
+        return f"epoch {epoch.number + 1}, loss {fmean(epoch.losses[-1000:]):.3f}"
+
+    def _end_epoch(self, step: Step, epoch: _Epoch) -> None:
+        self._epoch, self._epochs_done = None, epoch.number + 1
+        if self._per_epoch is None:
+            self.schedule.allow(len(epoch.losses) * (self._settings.epochs - self._epochs_done))
+        self._save(step, epoch)
+
+    def _save(self, step: Step, epoch: _Epoch) -> None:
+        """A training that resumes from within an epoch begins the next one."""
+        model, self._saved_at = self._model, self.schedule.position
+        floats = [each for each in model.buffers() if each.is_floating_point()]
+        self._runtime.ranks.average([each for each in floats if each.layout == torch.strided])
+        if not torch.stack([each.isfinite().all() for each in model.parameters()]).all():
             raise self._diverged("A weight", self.steps_done, epoch)
         if self._writer:
-            metrics = {"loss": loss, "seconds": time.perf_counter() - self._epoch.started}
-            self._writer.log_epoch(self._name, epoch + 1, metrics)
-            tensors = {f"model/{key}": tensor for key, tensor in model.state_dict().items()}
-            tensors |= {f"pace/{key}": each for key, each in self.schedule.state().items()}
-            if not self.schedule.is_over:
-                tensors |= {
-                    f"optimizer/{key}": each for key, each in self._optimizer.state().items()
-                }
-            self._writer.save_checkpoint(self._name, tensors, epoch + 1)
-
-    def _checked_mean(self, losses: torch.Tensor, epoch: int) -> float:
-        losses = self._runtime.ranks.mean(losses).cpu()
-        if len(broken := losses.isfinite().logical_not().nonzero()):
-            raise self._diverged("The loss", epoch * self._per_epoch + int(broken[0]) + 1, epoch)
-        return losses.mean().item()
+            metrics = {"loss": fmean(epoch.losses), "seconds": time.perf_counter() - epoch.started}
+            self._writer.log_epoch(self._name, epoch.number + 1, metrics)
+            parts = {
+                "model": model.state_dict(),
+                "pace": self.schedule.state() | {"steps": torch.tensor(self.steps_done)},
+                "step": step.state(),
+                "optimizer": {} if self.schedule.is_over else self._optimizer.state(),
+            }
+            tensors = {f"{part}/{key}": parts[part][key] for part in parts for key in parts[part]}
+            self._writer.save_checkpoint(self._name, tensors, epoch.number + 1)
 
     def _restore(self) -> None:
         tensors, epochs = self._writer.load_checkpoint(self._name) if self._writer else ({}, 0)
-        parts: dict[str, dict[str, torch.Tensor]] = {"model": {}, "optimizer": {}, "pace": {}}
+        parts: dict[str, dict[str, Any]] = defaultdict(dict)
         for key, tensor in tensors.items():
             owner, _, rest = key.partition("/")
             parts[owner][rest] = tensor
+        self._stored_step = parts["step"]
         if epochs:
             problem = f"The checkpoint of {self._name} does not fit this model"
             with as_input_error(problem, RuntimeError):
                 self._model.load_state_dict(parts["model"])
             self._optimizer.load_state(parts["optimizer"])
-            self.steps_done = self._per_epoch * epochs
+            self._epochs_done = epochs
+            self.steps_done = int(parts["pace"].get("steps", (self._per_epoch or 0) * epochs))
             self.schedule.restore(self.steps_done, parts["pace"])
 
-    def _diverged(self, what: str, step: int, epoch: int) -> TrainingDiverged:
-        kept = f"The checkpoint of epoch {epoch} is kept. " if epoch and self._writer else ""
+    def _diverged(self, what: str, step: int, epoch: _Epoch) -> Exception:
+        is_kept = epoch.number and self._writer
+        kept = f"The checkpoint of epoch {epoch.number} is kept. " if is_kept else ""
         return TrainingDiverged(
-            f"{what} became NaN or infinite at step {step} (epoch {epoch + 1}) of {self._name}. "
-            f"{kept}Lower the learning rate (shrink.lr, supernet.lr, retrain.lr or trial.lr), "
-            "lengthen the warm-up, or set precision=fp32."
+            f"{what} became NaN or infinite at step {step} (epoch {epoch.number + 1}) of "
+            f"{self._name}. {kept}Lower the learning rate (shrink.lr, supernet.lr, retrain.lr or "
+            "trial.lr), lengthen the warm-up, or set precision=fp32."
         )

@@ -5,11 +5,11 @@ What lies within it still does, and the student's channels are some of its own, 
 projection.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -49,6 +49,14 @@ def distilled(
     return loss.lerp(imitation.to(loss.dtype), settings.distill or 0)
 
 
+@dataclass(frozen=True)
+class _Distilling(Step):
+    loss: Callable[[Batch], torch.Tensor]
+
+    def __call__(self, batch: Batch) -> torch.Tensor:
+        return self.loss(batch)
+
+
 class Teacher:
     def __init__(self, original: Supernet, task: Task, settings: ShrinkSettings) -> None:
         self._model, self._task, self._settings = original.model, task, settings
@@ -66,7 +74,7 @@ class Teacher:
             for each in self._blocks
             if each.block not in dropped
         }
-        return partial(self._loss, student, kept.to(device), of_blocks)
+        return _Distilling(partial(self._loss, student, kept.to(device), of_blocks))
 
     def _loss(
         self,
@@ -74,7 +82,6 @@ class Teacher:
         kept: torch.Tensor,
         of_blocks: Mapping[str, torch.Tensor],
         batch: Batch,
-        rng: np.random.Generator,
     ) -> torch.Tensor:
         # A loss that draws noise must draw the same for both.
         seed = int(torch.randint(1 << 31, (), device="cpu"))

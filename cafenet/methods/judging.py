@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from cafenet.engine.runtime import Runtime
+from cafenet.engine.hardware import Runtime
 from cafenet.errors import TrainingDiverged
 from cafenet.tasks.probing import ProbedTask
 from search.importance_cut import Saliency

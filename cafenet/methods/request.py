@@ -6,8 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from cafenet.engine.hardware import Hardware, is_available
-from cafenet.engine.runtime import Runtime
+from cafenet.engine.hardware import Hardware, Runtime, is_available
 from cafenet.engine.writer import RunWriter
 from cafenet.files import user_path
 from cafenet.progress import Progress

@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 from torch import nn
 
-from cafenet.engine.runtime import Runtime
+from cafenet.engine.hardware import Runtime
 from cafenet.engine.steps import PlainStep
 from cafenet.engine.trainer import Trainer
 from cafenet.engine.writer import RunWriter

@@ -121,16 +121,23 @@ class ZoneDescent(Descent):
             return super().step(net)
         net.width.offset, net.patterns = self.offset, pattern_count(self.offset)
 
-        def min_min(batch: Batch, rng: np.random.Generator) -> torch.Tensor:
-            widths = {each.name: self._moved(each, rng.integers(-1, 2)) for each in net.groups}
+        def min_min(batch: Batch, widths: Widths) -> torch.Tensor:
             losses = []
             for pattern in net.width.distinct_patterns(widths):
                 layout = net.width.layout.narrowed(net.width.atoms(widths, pattern))
                 with net.subnet(widths, pattern):
-                    losses.append(self.step_of(net, layout)(batch, rng))
+                    losses.append(self.step_of(net, layout)(batch))
             return min(losses, key=torch.Tensor.item)
 
-        return min_min
+        class MinMin(Step):
+            def prepare(self, batch: Batch, rng: np.random.Generator) -> Any:
+                return batch, {each.name: moved(each, rng.integers(-1, 2)) for each in net.groups}
+
+            def __call__(self, prepared: Any) -> torch.Tensor:
+                return min_min(*prepared)
+
+        moved = self._moved
+        return MinMin()
 
     def _moved(self, group: Variable, bins: Any) -> int:
         centre = self._centre[group.name]

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from cafenet.engine.dropout import without_dropout
 from cafenet.engine.hardware import Hardware
 from cafenet.engine.optimizer import Optimizer, rate_factor
+from cafenet.engine.steps import without_dropout
 from cafenet.methods.presets import training_settings
 from cafenet.recipes.reading import validate_as
 from cafenet.recipes.schema import ShrinkRecipe

@@ -1,6 +1,5 @@
 """Try a training step, so that what fails does so before any training."""
 
-import numpy as np
 
 from cafenet.engine.hardware import Hardware
 from cafenet.engine.steps import PlainStep
@@ -28,7 +27,7 @@ def tried_hardware(recipe: ShrinkRecipe, net: Supernet, task: Task) -> Hardware:
         model, example, lambda placed: task.forward(placed, task.calibration[0]).loss
     )
     if settings.epochs:
-        student, rng = working_copy(model, hardware.device), np.random.default_rng(0)
+        student = working_copy(model, hardware.device)
         task.eval_mode(model)
         with hardware.training(student), hardware.bf16_matmul(), seeded(0):
             problem = (
@@ -36,12 +35,12 @@ def tried_hardware(recipe: ShrinkRecipe, net: Supernet, task: Task) -> Hardware:
                 "one is too small, set drop_last=True. The cause"
             )
             with as_input_error(problem, Exception):
-                if not PlainStep(student, task)(batch, rng).requires_grad:
+                if not PlainStep(student, task)(batch).requires_grad:
                     raise InputError("The loss depends on no parameter that has requires_grad.")
             with as_input_error(
                 "The outputs cannot be distilled, so set shrink.distill=0", Exception
             ):
                 if settings.distill and task.outputs.class_dim is not None:
                     teacher = Teacher(net, task, settings.model_copy(update={"distill_on": "all"}))
-                    teacher.step(student, net.width.layout, [])(batch, rng)
+                    teacher.step(student, net.width.layout, [])(batch)
     return hardware

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from cafenet.engine.hardware import Runtime
 from cafenet.engine.optimizer import OptimizerFactory
-from cafenet.engine.runtime import Runtime
 from cafenet.engine.schedule import Schedule, TimedSchedule
 from cafenet.engine.steps import PlainStep, Step
 from cafenet.engine.trainer import Trainer

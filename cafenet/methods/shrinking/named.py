@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from cafenet.engine.runtime import Runtime
+from cafenet.engine.hardware import Runtime
 from cafenet.engine.writer import Tensors
 from cafenet.errors import InputError
 from cafenet.methods.request import Request

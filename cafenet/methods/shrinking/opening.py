@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from cafenet.engine.hardware import Runtime
 from cafenet.engine.latency import find_profile, prepare
-from cafenet.engine.runtime import Runtime
 from cafenet.engine.writer import RunWriter
 from cafenet.errors import InputError, as_input_error
 from cafenet.hashing import digest

@@ -8,8 +8,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from cafenet.engine.hardware import to_contiguous
-from cafenet.engine.runtime import Runtime
+from cafenet.engine.hardware import Runtime, to_contiguous
 from cafenet.engine.steps import DistillingStep, PlainStep, Step
 from cafenet.engine.trainer import Trainer
 from cafenet.engine.writer import RunWriter

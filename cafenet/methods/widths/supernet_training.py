@@ -8,8 +8,8 @@ from functools import cached_property, partial
 import numpy as np
 from torch.nn.modules.batchnorm import _NormBase
 
+from cafenet.engine.hardware import Runtime
 from cafenet.engine.optimizer import Optimizer
-from cafenet.engine.runtime import Runtime
 from cafenet.engine.trainer import Trainer
 from cafenet.engine.writer import RunWriter
 from cafenet.methods.judging import Judge
@@ -86,7 +86,7 @@ class SupernetTraining:
         optimizer = partial(Optimizer, decay_unused=settings.decay_unused)
         trainer = Trainer(name, net, task, settings, seed, self.runtime, self.writer, optimizer)
         is_replay = trainer.schedule.is_over
-        trainer.train(supernet_step(net, task, draw, narrowest, self.runtime.ranks, settings))
+        trainer.train(supernet_step(net, task, draw, narrowest, self.runtime, settings))
         if self.judge:
             with self.runtime.progress.task("Measuring importance", 1):
                 self._measure_statistics(net, task)

@@ -18,10 +18,9 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import cafenet
 from cafenet.cli.commands import run_command_line
 from cafenet.engine.distributed import Ranks
-from cafenet.engine.gradients import GradientAverage
 from cafenet.engine.trainer import Trainer
+from cafenet.methods.supernet_steps import MinMinStep
 from cafenet.runs.tensor_files import checksum
-from supernet.network import Supernet
 
 RANK = int(os.environ["RANK"])
 
@@ -43,13 +42,13 @@ def command(name, arguments):
 def dying_after(phase):
     """Until then, each rank notes its own choices and weights."""
     notes = {"steps": [], "weights": [], "inputs": []}
-    forward, end_epoch = Supernet.forward, Trainer._end_epoch
+    sliced_loss, end_epoch = MinMinStep._sliced_loss, Trainer._end_epoch
 
-    def noting_forward(net, inputs, widths, pattern=0):
-        outputs = forward(net, inputs, widths, pattern)
-        outputs.register_hook(lambda _: notes["steps"].append([widths, pattern]))
-        notes["inputs"].append(inputs.sum().item())
-        return outputs
+    def noting_loss(step, batch, widths, pattern):
+        loss = sliced_loss(step, batch, widths, pattern)
+        loss.register_hook(lambda _: notes["steps"].append([widths, pattern]))
+        notes["inputs"].append(batch[0].sum().item())
+        return loss
 
     def noting_end(trainer, *rest):
         end_epoch(trainer, *rest)
@@ -61,7 +60,7 @@ def dying_after(phase):
             os.kill(os.getpid(), signal.SIGKILL)
 
     with (
-        patch.object(Supernet, "forward", noting_forward),
+        patch.object(MinMinStep, "_sliced_loss", noting_loss),
         patch.object(Trainer, "_end_epoch", noting_end),
     ):
         yield
@@ -100,17 +99,16 @@ def shrinking():
 
 
 class Uneven(nn.Module):
-    """Only the second rank uses `rare`, and none uses `unused`. `last` fills a bucket alone."""
+    """Only the second rank uses `rare`, and none uses `unused`."""
 
     def __init__(self, recomputes):
         super().__init__()
         torch.manual_seed(0)
         self.first, self.recomputes = nn.Embedding(4, 8, sparse=True), recomputes
-        self.unused, self.rare, self.last = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 40_000)
+        self.unused, self.rare, self.last = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 4)
 
-    def forward(self, rank, batch, at_first_layer=lambda gradient: None):
+    def forward(self, rank, batch):
         x = self.first(torch.tensor([rank, 2 + batch]))
-        x.register_hook(at_first_layer)
         x = self.rare(x) if rank else x
         # With this, the gradient of `last` arrives twice in one backward pass.
         more = checkpoint(self.last, x, use_reentrant=True) if self.recomputes else 0
@@ -118,18 +116,14 @@ class Uneven(nn.Module):
 
 
 def averaging():
-    ranks, notes = Ranks.joined(torch.device("cpu")), {}
+    ranks, notes = Ranks.joined(), {}
     for name, recomputes in {"plain": False, "recomputed": True}.items():
-        model, alone, early = Uneven(recomputes), Uneven(recomputes), []
+        model, alone = Uneven(recomputes), Uneven(recomputes)
         (sum(alone(rank, batch) for rank in (0, 1) for batch in (0, 1)) / 2).backward()
-        average = GradientAverage(model.parameters(), ranks)
-        with patch.object(Ranks, "start_mean", autospec=True, side_effect=Ranks.start_mean) as send:
-            model(RANK, 0).backward()
-            average.last_backward(
-                model(RANK, 1, lambda _, early=early: early.append(send.call_count))
-            )
-            average.finish()
-        notes[name] = {"sent early": early[0], "differences": {}}
+        for batch in (0, 1):
+            model(RANK, batch).backward()
+        ranks.average_gradients(list(model.parameters()))
+        notes[name] = {"differences": {}}
         for key, parameter in model.named_parameters():
             ours, theirs = parameter.grad, alone.get_parameter(key).grad
             if ours is not None or theirs is not None:

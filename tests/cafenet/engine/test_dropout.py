@@ -4,7 +4,7 @@ import torch
 import torchvision
 from torch import nn
 
-from cafenet.engine.dropout import without_dropout
+from cafenet.engine.steps import without_dropout
 
 
 @pytest.mark.parametrize(

@@ -46,14 +46,19 @@ def test_no_loaded_file_stays_mapped(run_copy):
     assert str(run_copy) not in Path("/proc/self/maps").read_text(), held
 
 
-@pytest.mark.parametrize(("has_nccl", "backend"), [(True, "nccl"), (False, "gloo")])
-def test_cuda_without_nccl_takes_gloo(monkeypatch, has_nccl, backend):
+@pytest.mark.parametrize(
+    ("has_nccl", "gpus", "is_used"), [(True, 2, True), (False, 2, False), (True, 1, False)]
+)
+def test_nccl_needs_a_gpu_for_each_rank(monkeypatch, has_nccl, gpus, is_used):
     dist = Mock(is_initialized=lambda: False, is_nccl_available=lambda: has_nccl)
     monkeypatch.setattr("cafenet.engine.distributed.dist", dist)
     monkeypatch.setattr("cafenet.engine.distributed.atexit", Mock())
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setenv("WORLD_SIZE", "2")
-    Ranks.joined(CUDA)
-    assert dist.init_process_group.call_args.args == (backend,)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    Ranks.joined()
+    (backend,) = dist.init_process_group.call_args.args
+    assert ("gloo" in backend, "nccl" in backend) == (True, is_used)
 
 
 def test_no_gradient_passes_through_cudnns_recurrence_in_eval_mode(monkeypatch):

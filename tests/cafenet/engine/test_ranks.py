@@ -41,7 +41,7 @@ def test_two_ranks(cli, stripes):
     assert outcome_of(Path("rank0/cells")) == outcome_of(Path("cells"))
     shrink_shares_the_batches_and_ends_with_one_model(*notes("shrinking"))
     for own in notes("averaging"):
-        gradients_are_those_of_one_process_and_leave_early(own)
+        gradients_are_those_of_one_process(own)
 
 
 def notes(name):
@@ -82,8 +82,7 @@ def shrink_shares_the_batches_and_ends_with_one_model(first, second):
     assert first["epoch"] == 0
 
 
-def gradients_are_those_of_one_process_and_leave_early(own):
+def gradients_are_those_of_one_process(own):
     for case in own.values():
         assert {key.split(".")[0] for key in case["differences"]} == {"first", "rare", "last"}
         assert max(case["differences"].values()) < 1e-4
-    assert (own["plain"]["sent early"], own["recomputed"]["sent early"]) == (1, 0)

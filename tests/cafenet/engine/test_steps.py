@@ -5,22 +5,28 @@ import torch.nn.functional as F
 
 import cafenet
 from cafenet.engine.distributed import Ranks
+from cafenet.engine.hardware import Hardware, Runtime
 from cafenet.engine.muon import orthogonalised
 from cafenet.engine.optimizer import Optimizer, rate_factor
 from cafenet.engine.steps import DistillingStep
 from cafenet.methods.budgets import resolve_budget
-from cafenet.methods.supernet_steps import FastestStep, MaskedStep, MinMinStep, supernet_step
+from cafenet.methods.supernet_steps import MaskedStep, MinMinStep, supernet_step
 from cafenet.methods.widths.supernet_training import width_sampler
 from cafenet.recipes.schema import SupernetSettings, TrainingSettings
 from experiments.cut_check import randomise
 from tests.support import Wired, chain, conv, image_task
 
+RUNTIME = Runtime(Hardware(torch.device("cpu"), bf16=False))
 WIDTHS = {"0.0": 24}
 BINS_OF_PATTERN = [[1, 1, 1, 0], [1, 1, 0, 1], [1, 0, 1, 1]]
 
 
 def cross_entropy(model, batch):
     return F.cross_entropy(model(batch[0]), batch[1])
+
+
+def loss_of(step, batch, seed=0):
+    return step(step.prepare(batch, np.random.default_rng(seed)))
 
 
 def batch_and_net(seed=0):
@@ -36,7 +42,7 @@ def test_only_the_pattern_of_least_loss_gets_gradients():
         losses = [F.cross_entropy(net.extract(WIDTHS, each)(images), labels) for each in range(3)]
         winner = int(torch.stack(losses).argmin())
         step = MinMinStep(net, cross_entropy, lambda rng: WIDTHS, Ranks())
-        loss = step((images, labels), np.random.default_rng(0))
+        loss = loss_of(step, (images, labels))
         loss.backward()
         torch.testing.assert_close(loss, losses[winner])
         used = net.model[0][0].weight.grad.reshape(4, -1).any(dim=1)
@@ -50,10 +56,10 @@ def test_a_random_pattern_learns_whatever_its_loss(step):
     images, labels, net = batch_and_net()
     settings, trained = SupernetSettings(pattern="random", step=step), set()
     step = supernet_step(
-        net, image_task(images, labels), lambda rng: WIDTHS, WIDTHS, Ranks(), settings
+        net, image_task(images, labels), lambda rng: WIDTHS, WIDTHS, RUNTIME, settings
     )
     for seed in range(12):
-        loss = step((images, labels), np.random.default_rng(seed))
+        loss = loss_of(step, (images, labels), seed)
         (gradient,) = torch.autograd.grad(loss, net.model[0][0].weight)
         trained.add(tuple(gradient.reshape(4, -1).any(dim=1).tolist()))
     assert trained == set(map(tuple, BINS_OF_PATTERN))
@@ -64,12 +70,13 @@ def test_in_a_sandwich_only_the_widest_network_sees_the_labels():
     net = cafenet.Supernet(chain(3, 32), images, offset=0)
     settings = SupernetSettings(sandwich=True, label_smoothing=0)
     step = supernet_step(
-        net, image_task(images, labels), lambda rng: WIDTHS, {"0.0": 8}, Ranks(), settings
+        net, image_task(images, labels), lambda rng: WIDTHS, {"0.0": 8}, RUNTIME, settings
     )
     widest, drawn, narrowest = (net.extract({"0.0": width})(images) for width in (32, 24, 8))
-    taught = sum(F.cross_entropy(each, widest.softmax(1)) for each in (narrowest, drawn, drawn))
+    students = (each.log_softmax(1) for each in (narrowest, drawn, drawn))
+    taught = sum(F.kl_div(each, widest.softmax(1), reduction="batchmean") for each in students)
     expected = (F.cross_entropy(widest, labels) + taught) / 4
-    torch.testing.assert_close(step((images, labels), np.random.default_rng(0)), expected)
+    torch.testing.assert_close(loss_of(step, (images, labels)), expected)
 
 
 def test_muon_evens_out_the_singular_values_of_each_matrix():
@@ -98,44 +105,10 @@ def test_the_masked_step_equals_the_sliced_one(build, offset):
         outcomes = []
         for kind in (MinMinStep, MaskedStep):
             step = kind(net, cross_entropy, net.sample, Ranks())
-            loss = step((images.double(), labels), np.random.default_rng(seed))
+            loss = loss_of(step, (images.double(), labels), seed)
             outcomes.append((loss, torch.autograd.grad(loss, list(net.parameters()))))
         torch.testing.assert_close(*outcomes)
     torch.testing.assert_close(list(net.buffers()), statistics)
-
-
-def test_masked_gradients_accumulate_though_a_graph_reuses_its_buffers():
-    images, labels, net = batch_and_net()
-
-    def accumulated(kind):
-        step, rng = kind(net, cross_entropy, net.sample, Ranks()), np.random.default_rng(0)
-        net.zero_grad()
-        for batch in zip(images.split(4), labels.split(4), strict=True):
-            step(batch, rng).backward()
-        return [parameter.grad for parameter in net.parameters()]
-
-    expected = accumulated(MinMinStep)
-    for parameter in net.parameters():
-        # As a CUDA graph does, which writes each gradient to the same memory at every replay.
-        buffer = torch.empty_like(parameter)
-        parameter.register_hook(lambda gradient, buffer=buffer: buffer.copy_(gradient).detach())
-    torch.testing.assert_close(accumulated(MaskedStep), expected)
-
-
-def test_the_fastest_step_is_chosen_by_the_clock(monkeypatch):
-    clock, layer = [0.0], torch.nn.Linear(1, 1)
-    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
-
-    def lasting(seconds):
-        def step(inputs, rng):
-            clock[0] += seconds
-            return layer(inputs).sum() * 0 + seconds
-
-        return step
-
-    step = FastestStep([lasting(3), lasting(1), lasting(2)], layer, Ranks())
-    assert step(torch.ones(1), None) == 1
-    assert layer.weight.grad is None
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon"])
@@ -162,7 +135,7 @@ def test_distillation_costs_nothing_only_for_a_copy_of_the_teacher():
     teacher, stranger = chain(3, 8), chain(3, 8)
     same, other = (
         DistillingStep(student, image_task(images, labels), teacher, 1.0, 2.0)(
-            (images, labels), None
+            (images, labels)
         ).item()
         for student in (teacher, stranger)
     )
