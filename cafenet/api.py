@@ -6,34 +6,35 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from cafenet.engine.optimizer import OptimizerFactory
+from cafenet.engine.writer import RunWriter
+from cafenet.errors import InputError
 from cafenet.exporting.evaluation import measure
 from cafenet.exporting.export import Export, Exportable, export_network
-from cafenet.exporting.named_result import check_test_set
-from cafenet.exporting.result import ExportableResult, exportable
 from cafenet.files import user_path
-from cafenet.methods.plans import announce_shrinking
+from cafenet.methods.context import Context, open_context
+from cafenet.methods.further_search import OWN_KEYS
+from cafenet.methods.pipeline import Pipeline, open_pipeline
 from cafenet.methods.request import Request
-from cafenet.methods.shrinking.arguments import Arguments
-from cafenet.methods.shrinking.begun import keep_classifier
-from cafenet.methods.shrinking.named import Named
-from cafenet.methods.shrinking.opening import open_shrinker
-from cafenet.methods.shrinking.within_drop import check_direction
-from cafenet.methods.widths.further_searches import OWN_KEYS
-from cafenet.methods.widths.opening import open_pipeline
-from cafenet.methods.widths.pipeline import Pipeline
+from cafenet.methods.shrink import Shrinker, finished_result
+from cafenet.methods.sources import own_or_images
 from cafenet.recipes.reading import Flat, flatten
+from cafenet.recipes.schema import OWN_LOADERS
 from cafenet.report.page import draw_report
+from cafenet.result import Result
 from cafenet.runs.folder import REPORT, RunFolder, default_out
+from cafenet.runs.result import ResultFile
 from cafenet.tasks.calls import BatchLoss, Metric
 from cafenet.tasks.data_file import UserData
 from cafenet.tasks.images.loading import DataSource
 from cafenet.tasks.metrics import Evaluate
-from cafenet.tasks.objective import Objective
 from cafenet.zoo.network_files import load_network
 from cafenet.zoo.sources import ModelSource
+from cafenet.zoo.weights import PRETRAINED
+from supernet.tensors import device_of
 
 PathLike = str | os.PathLike[str]
 
@@ -58,7 +59,7 @@ def shrink(
     seed: int | None = None,
     settings: Mapping[str, Any] | None = None,
     quiet: bool = False,
-) -> ExportableResult:
+) -> Result:
     """Make a trained model cheaper, and measure it before and after.
 
     A batch `(inputs, labels)` is `model(inputs)`. A mapping is `model(**batch)`, and the loss that
@@ -95,27 +96,38 @@ def shrink(
     options = {"budget": budget, "seed": seed, "space.dimensions": dimensions}
     own = {"shrink.epochs": epochs, "shrink.max_drop": max_drop, "shrink.time_limit": time_limit}
     given = _with_options(settings, options | own)
-    arguments = Arguments(model, train, val, loss, metric, batch_loss, evaluate, optimizer, given)
-    return shrunk(arguments, None if out is None else RunFolder(out), baseline, quiet)
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model must be an nn.Module, not a {type(model).__name__}.")
+    for key in given.keys() & {"model", "weights", "data"}:
+        raise InputError(f"`shrink` takes your model and your loaders, and no setting {key!r}.")
+    if (home := device_of(model)).type not in ("cpu", "meta"):
+        given = {"device": str(home)} | given
+    data = UserData(train, val, None, loss, metric, batch_loss, evaluate, optimizer)
+    request = Request(
+        given | {"weights": PRETRAINED, "data": OWN_LOADERS}, "shrink", model, own=data
+    )
+    return shrunk(request, None if out is None else RunFolder(out), baseline, quiet)
 
 
 def shrunk(
-    arguments: Arguments,
-    folder: RunFolder | None,
-    baseline: bool,
-    quiet: bool = False,
-    named: Named | None = None,
-) -> ExportableResult:
-    """`named` is what the command knows beyond the arguments."""
-    check_direction(arguments)
-    with open_shrinker(arguments, folder, baseline, quiet) as shrinker:
-        if named and shrinker.writer:
-            keep_classifier(shrinker.writer, named.classifier)
-            check_test_set(named, shrinker.descent.task)
-        announce_shrinking(shrinker.descent, baseline)
-        result = exportable(shrinker.run(), shrinker, named)
-        if shrinker.writer and not shrinker.writer.has(REPORT):
-            draw_report(shrinker.writer)
+    request: Request, folder: RunFolder | None, baseline: bool, quiet: bool = False
+) -> Result:
+    with open_context(request, folder, quiet, baseline=baseline) as context:
+        writer, original = context.writer, context.sources.model
+        if writer and (record := finished_result(writer, baseline)):
+            context.runtime.progress.say(f"{writer.path} is finished, so its result is read back.")
+            result = _stored_result(context, writer, record, device_of(original))
+        else:
+            record, networks = Shrinker(
+                context, "shrink.calibration_examples" in request.given
+            ).run()
+            exportable = {
+                role: Exportable(each.model, each.card(context), context.calls, original)
+                for role, each in networks.items()
+            }
+            result = Result(record, exportable.__getitem__)
+        if writer and not writer.has(REPORT):
+            draw_report(writer)
     return result
 
 
@@ -131,19 +143,21 @@ def run(
     baseline: bool | None = None,
     settings: Mapping[str, Any] | None = None,
     loss: Metric | None = None,
-    metric: Metric | None = None,
+    metric: Any = None,
+    batch_loss: BatchLoss | None = None,
+    evaluate: Evaluate | None = None,
     dimensions: Collection[str] | None = None,
     quiet: bool = False,
-) -> dict[str, Any]:
+) -> Result:
     """Train a supernet, search its widths, and retrain the winner beside a uniform network.
 
-    The same call continues an interrupted run. Returns the contents of `result.json`.
+    The same call continues an interrupted run. The result is also `result.json` as a dict.
 
     Args:
         recipe: A bundled name or a TOML file. The other arguments override it.
         model: A module, a factory or a name. A module is left unchanged, and without
             `weights` its copy starts from new ones. For a trained model, call `shrink`.
-        data: A name, a path, or a pair of torch data sets: (train, test).
+        data: A name, a path, or a pair (train, test) of data sets of images or of loaders.
         budget: Multiply-adds per example ("30M"), a share of the model's ("50%"), or limits by
             name ("flops=50%,params=200k,latency=2ms").
         out: The run folder. By default, one under `runs/`.
@@ -151,8 +165,7 @@ def run(
         weights: A state dict file, or "pretrained" for the hub's weights or the module's own.
         baseline: False skips the uniform network, and with it half of the retraining.
         settings: Recipe keys, dotted or nested, such as {"retrain.epochs": 20}.
-        loss: `loss(outputs, labels)`, a mean over the batch, in place of the cross-entropy.
-        metric: `metric(outputs, labels)`, a mean over the batch. Higher is better.
+        loss, metric, batch_loss, evaluate: As for `shrink`. A metric also ranks the candidates.
         dimensions: Any of "width", "heads", "depth" and "resolution"; by default the first two.
         quiet: Show no progress.
 
@@ -160,12 +173,13 @@ def run(
         InputError: Before any training, for anything wrong with the arguments or the folder.
         TrainingDiverged: When the loss stops being finite.
     """
-    overrides = {"search.metric": "accuracy"} if metric else {}
+    overrides = {"search.metric": "accuracy"} if metric is not None else {}
     options = {"budget": budget, "seed": seed, "weights": weights, "retrain.uniform": baseline}
     overrides |= _with_options(settings, options | {"space.dimensions": dimensions})
-    request = Request(overrides, model, data, Objective(loss, metric)).with_recipe(recipe)
-    with reported(request, RunFolder(out or default_out(recipe, data)), quiet) as pipeline:
-        return pipeline.run()
+    request = _request(overrides, model, data, loss, metric, batch_loss, evaluate)
+    folder = RunFolder(out or default_out(recipe, data))
+    with reported(request.with_recipe(recipe), folder, quiet) as pipeline:
+        return _stored_result(pipeline.context, pipeline.writer, pipeline.run())
 
 
 @contextmanager
@@ -188,23 +202,25 @@ def search(
     model: ModelSource | None = None,
     data: DataSource | None = None,
     loss: Metric | None = None,
-    metric: Metric | None = None,
+    metric: Any = None,
+    batch_loss: BatchLoss | None = None,
+    evaluate: Evaluate | None = None,
     quiet: bool = False,
 ) -> dict[str, dict[str, Any]]:
     """Search a run's stages; or its first supernet again, for another `budget` or the `front`.
 
-    Returns the networks found, by name: their widths, costs and score. `model`, `data`, `loss`
-    and `metric` are needed again where the run was given objects of your own.
+    Returns the networks found, by name: their widths, costs and score. `model`, `data` and
+    the functions are needed again where the run was given objects of your own.
     """
     given = flatten(settings or {}) | ({} if budget is None else {"budget": budget})
     is_further = front or "budget" in given
     own = {key: given.pop(key) for key in list(given) if is_further and key.startswith(OWN_KEYS)}
-    request = Request(given, model, data, Objective(loss, metric))
+    request = _request(given, model, data, loss, metric, batch_loss, evaluate)
     if is_further:
         with reported(request, RunFolder(run), quiet, must_exist=True) as pipeline:
             return pipeline.search_further(Request(own).settings(), front)
     with open_pipeline(request, RunFolder(run), quiet, must_exist=True) as pipeline:
-        return {"winner": pipeline.search_stages()[0]}
+        return {"winner": pipeline.search_stages()}
 
 
 def retrain(
@@ -216,19 +232,20 @@ def retrain(
     model: ModelSource | None = None,
     data: DataSource | None = None,
     loss: Metric | None = None,
-    metric: Metric | None = None,
+    metric: Any = None,
+    batch_loss: BatchLoss | None = None,
+    evaluate: Evaluate | None = None,
     quiet: bool = False,
-) -> dict[str, Any]:
+) -> Result:
     """Retrain one `network` of a search, or your own `widths`; by default, each budget's winner.
 
-    `widths` is a dict or a widths file. Returns the contents of `result.json`. The other
+    `widths` is a dict or a widths file. The result is as that of `run`. The other
     arguments are as for `search`.
     """
-    request = Request(flatten(settings or {}), model, data, Objective(loss, metric))
+    request = _request(flatten(settings or {}), model, data, loss, metric, batch_loss, evaluate)
     with reported(request, RunFolder(run), quiet, must_exist=True) as pipeline:
-        return pipeline.retrain(
-            network, Path(widths) if isinstance(widths, str | os.PathLike) else widths
-        )
+        own = Path(widths) if isinstance(widths, str | os.PathLike) else widths
+        return _stored_result(pipeline.context, pipeline.writer, pipeline.retrain(network, own))
 
 
 def load(
@@ -291,6 +308,25 @@ def evaluate(
     """
     given = UserData(val=data, loss=loss, metric=metric, batch_loss=batch_loss, evaluate=evaluate)
     return measure(user_path(target), given, model, network).value
+
+
+def _request(given: Flat, model: ModelSource | None, data: Any, *functions: Any) -> Request:
+    own, images = own_or_images(data, UserData(None, None, None, *functions))
+    return Request(given, "run", model, images, own)
+
+
+def _stored_result(
+    context: Context, writer: RunWriter, record: ResultFile, device: torch.device | str = "cpu"
+) -> Result:
+    """Read at once, since only the first rank has the folder, and the folder may go."""
+    original = context.sources.model
+    networks = {"base": Exportable(original, context.card, context.calls, original)}
+    for name in (*record.networks, *record.others):
+        if writer.has_network(name):
+            network, card = writer.load_network(name, original)
+            card = card.model_copy(update={"outputs": context.card.outputs})
+            networks[name] = Exportable(network.to(device), card, context.calls, original)
+    return Result(record, networks.__getitem__)
 
 
 def _with_options(settings: Mapping[str, Any] | None, options: Flat) -> Flat:

@@ -2,7 +2,7 @@
 
 import html
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 
@@ -10,8 +10,6 @@ from rich.console import Console
 from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bars
 from rich.table import Column
-
-from cafenet.forecast import Forecast, Phase, duration
 
 _SECONDS_BETWEEN_LINES = 30
 _SECONDS_BETWEEN_FRAMES = 0.5
@@ -26,8 +24,7 @@ class Progress:
         self._console = Console(
             stderr=True, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True
         )
-        self._is_quiet, self._started = quiet, time.monotonic()
-        self._forecast = Forecast({})
+        self._is_quiet = quiet
 
     def say(self, message: str) -> None:
         if not self._console.is_jupyter:
@@ -35,15 +32,10 @@ class Progress:
         elif not self._is_quiet:
             print(message, flush=True)  # rich would put each line into a block of its own.
 
-    def expect(self, plan: Mapping[str, Phase]) -> None:
-        """The tasks to come, by how their titles start. Their first steps then give an estimate."""
-        self._forecast = Forecast(plan)
-
     @contextmanager
     def task(self, title: str, total: int, done: int = 0) -> Iterator[Advance]:
         started = time.monotonic()
         reached, latest = done, ""
-        self._forecast.begin(title, total, done, started)
 
         def advance(completed: int, status: str) -> None:
             nonlocal reached, latest
@@ -51,8 +43,6 @@ class Progress:
             if reached > done:
                 left = duration((now - started) / (reached - done) * (total - reached))
                 show(reached, f"{reached}/{total}, {left} left  {status}".rstrip())
-            self._forecast.advance(reached, now)
-            self._announce(now)
 
         with self._shown(title, total, done) as show:
             yield advance
@@ -61,13 +51,6 @@ class Progress:
         outcome = f"{reached}/{total}" if done < reached < total else "done"
         if total > 1 or now - started >= _SECONDS_WORTH_A_LINE:
             self.say(f"{title}: {outcome} in {duration(now - started)}  {latest}".rstrip())
-        self._forecast.end(now)
-        self._announce(now)
-
-    def _announce(self, now: float) -> None:
-        if (left := self._forecast.news(now, now - self._started)) is not None:
-            total = duration(now - self._started + left, rough=True)
-            self.say(f"Estimated time: about {total} in all, {duration(left, rough=True)} left.")
 
     @contextmanager
     def _shown(self, title: str, total: int, done: int) -> Iterator[Advance]:
@@ -79,6 +62,14 @@ class Progress:
                 yield show
         else:
             yield _seldom(lambda _, text: self.say(f"{title}: {text}"), _SECONDS_BETWEEN_LINES)
+
+
+def duration(seconds: float) -> str:
+    """75 is "1 min 15 s"."""
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
 
 
 def _seldom(show: Advance, seconds: float) -> Advance:

@@ -13,8 +13,8 @@ from scipy.stats import kendalltau
 
 from cafenet.cli.actions import overrides
 from cafenet.cli.process import tune_process
+from cafenet.methods.pipeline import open_pipeline
 from cafenet.methods.request import Request
-from cafenet.methods.widths.opening import open_pipeline
 from cafenet.recipes.reading import Flat, read_recipe
 from cafenet.runs.folder import CANDIDATES, RunFolder
 from experiments.channel_bench import (

@@ -68,4 +68,4 @@ def cli(capsys):
 
 @pytest.fixture(autouse=True)
 def _brief_timings(monkeypatch):
-    monkeypatch.setattr("cafenet.methods.results._TIMING_SECONDS", 0.0)
+    monkeypatch.setattr("cafenet.methods.context._TIMING_SECONDS", 0.0)

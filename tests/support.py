@@ -15,13 +15,15 @@ from PIL import Image
 from torch import nn
 
 import cafenet
+from cafenet.engine.distributed import Ranks
+from cafenet.methods.request import Request
 from cafenet.progress import Progress
 from cafenet.recipes.reading import flatten, validate
-from cafenet.recipes.schema import AugmentSettings, TrainingSettings
-from cafenet.tasks.images.batches import Batcher
+from cafenet.tasks.data_file import UserData
+from cafenet.tasks.dry_run import dry_run
 from cafenet.tasks.images.loading import load_data
-from cafenet.tasks.images.sets import InMemory, Split
-from cafenet.tasks.images.task import ImageTask
+from cafenet.tasks.images.settings import read_images
+from cafenet.tasks.loader import Loader
 from experiments.cut_check import counted_flops, cut_error, difference, randomise
 
 ROOT = Path(__file__).parent.parent
@@ -69,17 +71,22 @@ def pixels_and_labels(part):
 
 
 def image_task(images, labels, validation=None):
-    """Of float inputs, with minus the cross-entropy as its metric."""
-    splits = (
-        Split.whole(InMemory(each, labels), labels)
-        for each in (images, images if validation is None else validation)
+    """Of one batch of float inputs, with the cross-entropy."""
+    train, val = (
+        Loader([(each, labels)], name, torch.device("cpu"))
+        for name, each in (("train", images), ("val", images if validation is None else validation))
     )
-    batcher = Batcher([], [], torch.device("cpu"))
-    settings = TrainingSettings(batch_size=len(images))
-    loss = F.cross_entropy
-    return ImageTask(
-        *splits, batcher, AugmentSettings(), settings, len(images), loss, lambda *both: -loss(*both)
-    )
+    classes = nn.Linear(images[0].numel(), int(labels.max()) + 1)
+    options = {"calibration_examples": 1, "seed": 0, "is_trained": False, "trains": False}
+    model = nn.Sequential(nn.Flatten(), classes)
+    return dry_run(model, train, val, UserData(), **options, deadline=None, ranks=Ranks())
+
+
+def read_as_run(settings=None, source=None):
+    """The recipe and the data that `run` makes of these."""
+    request = Request(settings or {}, images=source)
+    settings, data = read_images(request.settings(), "run", source, Progress(quiet=True))
+    return validate(settings), data
 
 
 def read_json(path):

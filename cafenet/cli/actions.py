@@ -16,10 +16,10 @@ from cafenet.exporting.export import check_destination
 from cafenet.exporting.formats import FORMATS, check_format_name
 from cafenet.files import write_bytes, write_json
 from cafenet.methods.budgets import require_groups
+from cafenet.methods.inspection import inspected_supernet
+from cafenet.methods.pipeline import open_pipeline
 from cafenet.methods.request import Request
-from cafenet.methods.shrinking.named import named_arguments
-from cafenet.methods.widths.inspection import inspected_supernet
-from cafenet.methods.widths.opening import open_pipeline
+from cafenet.methods.sources import trained_model_request
 from cafenet.progress import Progress
 from cafenet.recipes.reading import Flat, parse_assignment
 from cafenet.recipes.schema import Recipe
@@ -44,10 +44,12 @@ def latency_overrides(**options: Any) -> Flat:
 def shrink(given: Flat, out: Path | None, baseline: bool, exports: list[Path]) -> None:
     for path in exports:
         check_destination(path)
-    named = named_arguments(given, Progress(quiet=not is_leader()), out)
-    result = api.shrunk(named.arguments, named.folder, baseline, named=named)
+    request = trained_model_request(given)
+    usual = default_out(None, request.given["data"])
+    folder = RunFolder(out or usual.with_name(f"{usual.name}-shrink"))
+    result = api.shrunk(request, folder, baseline)
     if is_leader():
-        print(f"{result}\n\nFLOPs are multiply-adds. The report is {named.folder.path / REPORT}")
+        print(f"{result}\n\nFLOPs are multiply-adds. The report is {folder.path / REPORT}")
         for path in exports:
             print(result.export(path))
 
@@ -63,7 +65,7 @@ def train(recipe: str | None, given: Flat, out: Path | None) -> None:
     request, folder = _new_run(recipe, given, out)
     with open_pipeline(request, folder) as pipeline:
         pipeline.first_supernet()
-        pipeline.runtime.progress.say(f"Next: cafenet search {folder.path}")
+        pipeline.context.runtime.progress.say(f"Next: cafenet search {folder.path}")
 
 
 def search(path: Path, given: Flat, front: bool) -> None:

@@ -13,7 +13,7 @@ from cafenet.errors import InputError, as_input_error
 from cafenet.methods import cell_search, scaling
 from cafenet.methods.request import Request
 from cafenet.methods.trials import open_trials
-from cafenet.recipes.reading import Flat, validate
+from cafenet.recipes.reading import Flat
 from cafenet.report.designs import scaling_summary
 from cafenet.report.page import draw_report
 from cafenet.runs.folder import CELLS, REPORT, RunFolder, default_out
@@ -42,7 +42,7 @@ def scale(
         raise InputError(f"--phi must lie between -{_MOST_PHI} and {_MOST_PHI}.")
     chosen, most_bytes = _bases(bases), _bytes(memory)
     folder = _folder("scale", recipe, given, out)
-    with open_trials("scale", Request(given).with_recipe(recipe), folder) as trials:
+    with open_trials(Request(given, "scale").with_recipe(recipe), folder) as trials:
         found = scaling.scale(trials, chosen, phis, limits, most_bytes)
         draw_report(trials.writer)
     if is_leader():
@@ -59,15 +59,15 @@ def cells(recipe: str | None, given: Flat, out: Path | None) -> None:
             "`cafenet cells` takes no budget. To prefer cheap cells, set search.flops_exponent."
         )
     # The digits recipe is for widths, so it yields to these defaults; any other wins over them.
-    request = Request(given, preset=cell_search.DEFAULTS).with_recipe(recipe)
-    asked = validate(request.settings())
+    request = Request(given, "cells", defaults=cell_search.DEFAULTS).with_recipe(recipe)
+    asked = request.recipe()
     model = asked.model
     if asked.search.strategy == "greedy":
         raise InputError("Greedy slimming finds no cells. Set another search.strategy.")
     if not ((parsed := parse_name(model)) and parsed.stack and not parsed.widths):
         raise InputError(f"The children must be a stack of cells, such as nasnet@n=2, not {model}.")
     folder = _folder("cells", recipe, given, out)
-    with open_trials("cells", request, folder) as trials:
+    with open_trials(request, folder) as trials:
         best = cell_search.search_cells(trials)
         draw_report(trials.writer)
     if is_leader():

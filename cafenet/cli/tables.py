@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from cafenet.methods.widths.searching import SearchResult
+from cafenet.methods.loop import Record
 from cafenet.recipes.schema import Recipe
 from cafenet.report.summary import as_text
 from cafenet.runs.folder import REPORT, RunFolder
@@ -74,7 +74,7 @@ def _show_list(title: str, entries: Mapping[str, str]) -> None:
         print(f"  {name}: {text}")
 
 
-def show_found(networks: dict[str, SearchResult]) -> None:
+def show_found(networks: dict[str, Record]) -> None:
     rows = [
         [name, format_count(each["flops"]), format_count(each["params"]), f"{each['score']:.4f}"]
         + ([format_costs({"latency": each["latency"]})] if "latency" in each else [])

@@ -121,20 +121,24 @@ class RunWriter:
     def has_network(self, name: str) -> bool:
         return self._folder.network_path(name).exists()
 
-    def load_network(self, name: str, original: nn.Module) -> nn.Module:
+    def load_network(self, name: str, original: nn.Module) -> tuple[nn.Module, ModelCard]:
         """The other ranks get the file's bytes, since a user's class may not be picklable."""
         path = self._folder.network_path(name)
         if self.ranks.size == 1:
-            return load_network(path, original)[0]
+            return load_network(path, original)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             (copied := Path(scratch, path.name)).write_bytes(
                 self.ranks.from_leader(path.read_bytes)
             )
-            return load_network(copied, original)[0]
+            return load_network(copied, original)
 
     @_on_leader
     def has_checkpoint(self, name: str) -> bool:
         return self._folder.checkpoint_path(name).exists()
+
+    @_on_leader
+    def remove_checkpoint(self, name: str) -> None:
+        self._folder.checkpoint_path(name).unlink(missing_ok=True)
 
     @_on_leader
     def load_checkpoint(self, name: str) -> tuple[Tensors, int]:

@@ -13,14 +13,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from cafenet.engine.steps import Step
+from cafenet.engine.steps import PlainStep, Step
 from cafenet.recipes.schema import ShrinkSettings
 from cafenet.seeding import seeded
 from cafenet.tasks.batch import Batch, Forward, labels_of
 from cafenet.tasks.distillation import block_loss, distillation_loss, feature_loss
 from cafenet.tasks.example_cache import ExampleCache, Results
 from cafenet.tasks.task import Task
-from supernet.layout import Layout
 from supernet.network import Supernet
 from supernet.pruning.features import last_features
 from supernet.tensors import device_of
@@ -58,15 +57,23 @@ class _Distilling(Step):
 
 
 class Teacher:
-    def __init__(self, original: Supernet, task: Task, settings: ShrinkSettings) -> None:
-        self._model, self._task, self._settings = original.model, task, settings
+    def __init__(
+        self, model: nn.Module, task: Task, settings: Any, net: Supernet | None = None
+    ) -> None:
+        if net is None:
+            fields = {"distill": settings.distill, "temperature": settings.temperature}
+            settings = ShrinkSettings(distill_on="all", feature_weight=0, block_weight=0, **fields)
+        self._model, self._task, self._settings = task.eval_mode(model), task, settings
         self._cache, self._head = ExampleCache(), task.outputs
-        # Only a loss over classes has a known scale, against which the features' can be weighed.
         is_wanted = settings.feature_weight and self._head.class_dim is not None
-        self._features = last_features(original, task.probes()[0]) if is_wanted else None
-        self._blocks = original.found.block_outputs if settings.block_weight else []
+        self._features = last_features(net, task.probes()[0]) if net and is_wanted else None
+        self._blocks = net.found.block_outputs if net and settings.block_weight else []
 
-    def step(self, student: nn.Module, layout: Layout, dropped: list[str]) -> Step:
+    def step(self, student: nn.Module, net: Supernet | None = None) -> Step:
+        if not self._settings.distill or self._head.kind == "none":
+            return PlainStep(student, self._task)
+        layout: Any = net and net.width.layout
+        dropped = [each.name for each in net.depth.dropped(net.widest)] if net else []
         device = device_of(student)
         kept = self._features.kept_by(layout) if self._features else torch.arange(0)
         of_blocks = {

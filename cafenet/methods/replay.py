@@ -14,10 +14,15 @@ class ReplayLog:
     """`key` says what a record is about. The ranks take turns at those that are missing."""
 
     def __init__(
-        self, writer: RunWriter, ranks: Ranks, file: PurePath, key: Callable[[Record], Hashable]
+        self,
+        writer: RunWriter | None,
+        ranks: Ranks,
+        file: PurePath,
+        key: Callable[[Record], Hashable],
     ) -> None:
         self._writer, self._ranks, self._file, self._key = writer, ranks, file, key
-        self.known = {key(line): line for line in writer.read(lambda folder: folder.lines(file))}
+        lines = writer.read(lambda folder: folder.lines(file)) if writer else []
+        self.known = {key(line): line for line in lines}
 
     def records(self, keys: Sequence[Any], measure: Callable[[Any], Record]) -> Iterator[Record]:
         """In the order of `keys`, each as soon as it is known."""
@@ -25,6 +30,8 @@ class ReplayLog:
         turns = self._ranks.in_turns(measure, missing)
         for key in keys:
             if key not in self.known:
-                self._writer.append_lines(self._file, turn := next(turns))
+                turn = next(turns)
+                if self._writer:
+                    self._writer.append_lines(self._file, turn)
                 self.known |= {self._key(record): record for record in turn}
             yield self.known[key]

@@ -1,75 +1,118 @@
-"""The parts of `result.json` that `run` and `shrink` have in common."""
+"""From finished networks to `result.json`, for `run` and `shrink` alike."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any
 
 from torch import nn
 
-from cafenet.engine.latency import Profile, describe_target, prepare, resolve_target, time_in_turn
-from cafenet.engine.writer import RunWriter
-from cafenet.recipes.schema import Target
-from cafenet.runs.card import input_shape
+from cafenet.engine.latency import (
+    Profile,
+    describe_target,
+    prepare,
+    resolve_target,
+    time_in_turn,
+)
+from cafenet.methods.budgets import summary_of
+from cafenet.methods.context import Context, timing_seconds
+from cafenet.runs.card import ModelCard, input_shape
 from cafenet.runs.folder import CANDIDATES, METRICS, REPORT, RESULT, RunFolder, search_home
-from supernet.network import Supernet
+from cafenet.runs.result import Comparison, Measurement, ResultFile, Scores, read_result
+from cafenet.zoo.network_files import narrowed_card
+from flops.constraints import Constraints
 from supernet.tensors import Inputs, named_tensors
 
-_TIMING_SECONDS = 0.5
+
+@dataclass(frozen=True)
+class Network:
+    model: nn.Module
+    widths: dict[str, int]
+    scores: list[Scores]
+    """Of each training. The `model` is the first one's."""
+
+    def example(self, context: Context) -> Inputs:
+        return context.net.resolution.inputs(context.example, self.widths)
+
+    def card(self, context: Context) -> ModelCard:
+        return narrowed_card(context.card, context.net, self.widths, context.example)
+
+    def measurement(self, context: Context) -> Measurement:
+        first = self.scores[0] if self.scores else Scores()
+        facts = summary_of(context.net, self.widths) | dict(first) | {"phase": None}
+        facts["input_shape"] = input_shape(self.example(context))
+        return Measurement(**facts, seeds=self.scores if first.phase else None)
 
 
-def with_shapes(summaries: Mapping[str, Any], net: Supernet, example: Inputs) -> dict[str, Any]:
-    """The `summaries`, by role, with the input that each wants; and what their widths mean."""
-    shaped = {
-        role: own | {"input_shape": input_shape(net.resolution.inputs(example, own["widths"]))}
-        for role, own in summaries.items()
-    }
-    blocks = {group.name: group.block for group in net.groups if group.block}
-    dimensions = {group.name: group.dimension for group in net.groups}
-    return shaped | {"dimensions": dimensions, "blocks": blocks}
+def save_network(context: Context, name: str, network: Network) -> None:
+    if context.writer:
+        context.writer.save_network(name, network.model, network.card(context), context.calls)
 
 
-def timing_seconds(has_latency_budget: bool) -> float:
-    return _TIMING_SECONDS * (6 if has_latency_budget else 1)
-
-
-def timed_comparison(
-    networks: Mapping[str, nn.Module],
-    examples: Mapping[str, Inputs],
-    asked: Target,
+def compare(
+    context: Context,
+    networks: Mapping[str, Network],
+    constraints: Constraints,
     profile: Profile | None,
-    costs: dict[str, float],
-    limits: dict[str, float],
-) -> dict[str, Any]:
-    """Times `networks`, by role, and says what the `costs` of the searched one use of `limits`."""
+) -> Comparison:
+    """Times the `networks`, by role, and says what the searched one uses of the limits."""
+    recipe, task, groups = context.recipe, context.task, context.net.groups
     local = profile if profile and profile.is_of_this_machine() else None
-    target = local.target if local else resolve_target(asked)
-    passes = [prepare(network, examples[role], target) for role, network in networks.items()]
-    measured = time_in_turn(passes, target, timing_seconds(bool(profile)))
-    times = dict(zip(networks, measured, strict=True))
+    target = local.target if local else resolve_target(recipe.latency)
+
+    def timed() -> list[float]:
+        passes = [prepare(each.model, each.example(context), target) for each in networks.values()]
+        return time_in_turn(passes, target, timing_seconds(bool(profile)))
+
+    times = dict(zip(networks, context.runtime.ranks.from_leader(timed), strict=True))
+    costs = constraints.costs(context.space.ordered(networks["searched"].widths))
     if local:
-        costs = costs | {"latency": local.base_ms * times["searched"] / times["base"]}
-    return {
-        "budget": limits,
-        "budget_used": {name: round(costs[name] / limit, 4) for name, limit in limits.items()},
-        "latency_ms": {role: round(ms, 4) for role, ms in times.items()},
-        "file_bytes": {role: _file_bytes(network) for role, network in networks.items()},
-        "timed_in": describe_target(target),
-        "predicted_for": describe_target(profile.target) if profile and not local else None,
-    }
+        costs["latency"] = local.base_ms * times["searched"] / times["base"]
+    limits, is_shrunk = constraints.limits if recipe.budget else {}, recipe.shrink.preset != "auto"
+    images = context.sources.images
+    measured = {role: each.measurement(context) for role, each in networks.items()}
+    return Comparison(
+        base=measured["base"],
+        searched=measured["searched"],
+        uniform=measured.get("uniform"),
+        dimensions={group.name: group.dimension for group in groups},
+        blocks={group.name: group.block for group in groups if group.block},
+        metric="metric" if task.metric_name == "<lambda>" else task.metric_name,
+        is_accuracy=task.is_accuracy,
+        higher_is_better=task.higher_is_better,
+        has_test_set=bool(context.test) or not is_shrunk,
+        test_examples=len(images.data.test) if images and not context.test else None,
+        budget=limits,
+        budget_used={name: round(costs[name] / limit, 4) for name, limit in limits.items()},
+        latency_ms={role: round(ms, 4) for role, ms in times.items()},
+        file_bytes={role: _file_bytes(each.model) for role, each in networks.items()},
+        timed_in=describe_target(target),
+        predicted_for=describe_target(profile.target) if profile and not local else None,
+        preset=recipe.shrink.preset if is_shrunk else None,
+    )
+
+
+def add_result(context: Context, comparison: Comparison) -> ResultFile:
+    """A run's first result stays its own. A network of another name goes under `others`."""
+    writer, card = context.writer, context.card.as_json()
+    result = writer.read(read_result) if writer else None
+    if result and result.name != comparison.name:
+        result = result.changed(others=result.others | {comparison.name: comparison})
+    else:
+        result = ResultFile(
+            **dict(comparison), **{key: card[key] for key in ("model", "input", "classes")}
+        )
+    if writer:
+        result = result.changed(stages=writer.read(RunFolder.stages), seconds=writer.read(_seconds))
+        # Removed first, so that a kill cannot leave the new result with the old report.
+        writer.remove(REPORT)
+        writer.write_json(RESULT, result.contents())
+    return result
 
 
 def _file_bytes(network: nn.Module) -> int:
     """Of its weights, which is all but a header of any export."""
     tensors = {id(each): each for each in named_tensors(network).values()}
     return sum(each.numel() * each.element_size() for each in tensors.values())
-
-
-def write_result(writer: RunWriter, result: dict[str, Any]) -> dict[str, Any]:
-    result = result | {"stages": writer.read(RunFolder.stages), "seconds": writer.read(_seconds)}
-    # Removed first, so that a kill cannot leave the new result with the old report.
-    writer.remove(REPORT)
-    writer.write_json(RESULT, result)
-    return result
 
 
 def _seconds(folder: RunFolder) -> dict[str, float]:

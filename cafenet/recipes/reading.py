@@ -4,24 +4,51 @@ Settings travel as flat dicts with dotted keys, so that layering them is a plain
 """
 
 import os
+import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from pydantic import ValidationError
 
 from cafenet.errors import InputError, as_input_error, did_you_mean
 from cafenet.files import read_text, user_path
-from cafenet.recipes.schema import KEYS, BaseRecipe, LatencySettings, Recipe, keys_of, sections_of
+from cafenet.recipes.schema import (
+    MAX_EPOCHS,
+    OWN_LOADERS,
+    SECTIONS,
+    SHRINK_DEFAULTS,
+    TRAINING_SECTIONS,
+    LatencySettings,
+    Recipe,
+    keys_of,
+)
 from flops.budget import parse_budget
 from supernet.variables import DIMENSIONS
 
 BUNDLED = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
 
 Flat = dict[str, Any]
-RecipeT = TypeVar("RecipeT", bound=BaseRecipe)
+
+_FROM_TRAINED_WEIGHTS = {
+    "supernet.epochs": 10,
+    # Much narrower draws destroy what the weights have learnt.
+    "space.min_ratio": 0.25,
+    "supernet.budget_share": 1.0,
+    # With one stage, the uniform baseline inherits from the same supernet as the winner.
+    "search.stages": 1,
+    "retrain.inherit": True,
+    "retrain.epochs": 15,
+}
+# What does nothing beside a key that has this value, unless the key is given along with it.
+_UNUSED_BESIDE = {
+    ("supernet.whole", True): ("supernet.budget_share", "supernet.pattern"),
+    ("search.rank_by", "importance"): tuple(
+        f"search.{name}" for name in ("finalists", "generations", "population")
+    ),
+}
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> Flat:
@@ -32,6 +59,14 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> Flat:
         else:
             flat[f"{prefix}{key}"] = _plain(value)
     return flat
+
+
+def nested(settings: Flat) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        (tree.setdefault(section, {}) if section else tree)[name] = value
+    return tree
 
 
 def _plain(value: Any) -> Any:
@@ -79,47 +114,84 @@ def parse_assignment(assignment: str) -> Flat:
         return {key: text}
 
 
-def validate_as(schema: type[RecipeT], settings: Flat) -> RecipeT:
-    sections, keys = sections_of(schema), keys_of(schema)
-    nested: dict[str, Any] = {section: {} for section in sections}
-    for key, value in settings.items():
-        section, _, name = key.rpartition(".")
-        if key not in keys:
-            namesakes = [known for known in keys if known.endswith(f".{name}")]
-            fault = (
-                f"Only `run` takes the setting {key!r}"
-                if key in KEYS
-                else f"Unknown setting {key!r}"
-            )
-            raise InputError(f"{fault}. {did_you_mean(key, namesakes or keys)}")
-        if key in ("space.freeze", "space.dimensions") and isinstance(value, str):
-            value = [each.strip() for each in value.split(",")]
-        if key == "space.dimensions" and isinstance(value, list):
-            # In one order, so that a run knows them however they were listed.
-            value = sorted(
-                dict.fromkeys(map(str, value)), key=(*DIMENSIONS, *map(str, value)).index
-            )
-        (nested[section] if section else nested)[name] = value
+def validate(settings: Flat, command: str = "run") -> Recipe:
+    _check_keys(settings, command)
+    defaults = (_defaults_of_shrink if command == "shrink" else _defaults_of_run)(settings)
+    settings = {key: _listed(key, value) for key, value in (defaults | settings).items()}
     try:
-        recipe = schema.model_validate(nested)
+        recipe = Recipe.model_validate(nested(settings))
     except ValidationError as error:
         problem = error.errors()[0]
-        key = ".".join(map(str, problem["loc"][: 2 if problem["loc"][0] in sections else 1]))
+        key = ".".join(map(str, problem["loc"][: 2 if problem["loc"][0] in SECTIONS else 1]))
         rule = problem["msg"].removeprefix("Input ").removeprefix("String ")
         rule = rule.removeprefix("Value error, ")
         raise InputError(f"The setting {key} {rule}, but is {problem['input']!r}.") from error
-    with as_input_error():
-        if recipe.budget is not None:
+    if recipe.budget is not None:
+        with as_input_error():
             parse_budget(recipe.budget)
-    if recipe.latency.runtime == "onnxruntime" and recipe.latency.device != "cpu":
-        raise InputError("ONNX Runtime is timed on the CPU only, so latency.device must be cpu.")
+    elif command != "shrink":
+        raise InputError('The setting budget should be a cost such as "50%", but is None.')
+    _check_combinations(recipe)
     return recipe
 
 
-def validate(settings: Flat) -> Recipe:
-    if settings.get("search.flops_exponent"):
-        settings = {"search.metric": "accuracy"} | settings
-    recipe = validate_as(Recipe, settings)
+def refuse_unused(settings: Flat, given: Collection[str]) -> None:
+    """A recipe may hold such settings for a front. Given on top of it, they would be ignored."""
+    for (key, value), unused in _UNUSED_BESIDE.items():
+        ignored = [each for each in unused if each in given]
+        if ignored and settings.get(key) == value and key not in given:
+            way_out = "search.rank_by=score" + " and supernet.whole=false" * (value is True)
+            raise InputError(
+                f"The recipe has {key}={str(value).lower()}, so {ignored[0]} would go unused. "
+                f"Also set {way_out}."
+            )
+
+
+def _defaults_of_shrink(settings: Flat) -> Flat:
+    is_timed = settings.get("shrink.time_limit") is not None
+    return SHRINK_DEFAULTS | ({"shrink.epochs": MAX_EPOCHS} if is_timed else {})
+
+
+def _defaults_of_run(settings: Flat) -> Flat:
+    """Those that follow from other settings."""
+    defaults: Flat = {"search.metric": "accuracy"} if settings.get("search.flops_exponent") else {}
+    has_weights = bool(settings.get("weights"))
+    for section in TRAINING_SECTIONS:
+        is_fine_tuned = has_weights and section != "trial"
+        # SGD's rate suits new convolutional networks. AdamW's suits any scale of weights.
+        usual = "adamw" if is_fine_tuned or is_users_data(str(settings.get("data"))) else "sgd"
+        if settings.get(f"{section}.optimizer", usual) == "adamw":
+            defaults |= flatten({section: {"optimizer": "adamw", "lr": 1e-3, "weight_decay": 0.01}})
+        elif is_fine_tuned:
+            defaults[f"{section}.lr"] = 0.02
+    return defaults | (_FROM_TRAINED_WEIGHTS if has_weights else {})
+
+
+def is_users_data(data: str) -> bool:
+    """Whether only the user may supply it: a stored run must never start their code."""
+    return data == OWN_LOADERS or bool(re.search(r"\.py(:|$)", data))
+
+
+def _check_keys(settings: Flat, command: str) -> None:
+    keys, other = keys_of(command), "run" if command == "shrink" else "shrink"
+    for key in (each for each in settings if each not in keys):
+        namesakes = [known for known in keys if known.endswith(f".{key.rpartition('.')[2]}")]
+        fault = f"Only `{other}` takes the" if key in keys_of(other) else "Unknown"
+        raise InputError(f"{fault} setting {key!r}. {did_you_mean(key, namesakes or keys)}")
+
+
+def _listed(key: str, value: Any) -> Any:
+    if key in ("space.freeze", "space.dimensions") and isinstance(value, str):
+        value = [each.strip() for each in value.split(",")]
+    if key == "space.dimensions" and isinstance(value, list):
+        # In one order, so that a run knows them however they were listed.
+        return sorted(dict.fromkeys(map(str, value)), key=(*DIMENSIONS, *map(str, value)).index)
+    return value
+
+
+def _check_combinations(recipe: Recipe) -> None:
+    if recipe.latency.runtime == "onnxruntime" and recipe.latency.device != "cpu":
+        raise InputError("ONNX Runtime is timed on the CPU only, so latency.device must be cpu.")
     _check_importance(recipe)
     if recipe.search.flops_exponent and recipe.search.metric != "accuracy":
         raise InputError("search.flops_exponent weighs an accuracy. Set search.metric=accuracy.")
@@ -133,7 +205,6 @@ def validate(settings: Flat) -> Recipe:
         raise InputError(
             "search.trained_finalists trains from scratch, so it needs retrain.inherit=false."
         )
-    return recipe
 
 
 def _check_importance(recipe: Recipe) -> None:

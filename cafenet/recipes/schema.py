@@ -10,6 +10,8 @@ from supernet.variables import MAX_OFFSET, MAX_WIDEN, DimensionName
 
 MAX_IMAGE_SIZE = 4096
 MAX_EPOCHS = 100_000
+OWN_LOADERS = "<loaders>"
+"""As `data`, where they were given in Python."""
 
 
 class Settings(BaseModel):
@@ -59,31 +61,21 @@ class AugmentSettings(Settings):
     """The smallest share of an image that such a crop keeps."""
 
 
-class WidthSettings(Settings):
+class SpaceSettings(Settings):
     align: int = Field(default=8, ge=1, le=1024)
     """Widths are multiples of this. It halves in narrow groups."""
-    min_ratio: float = Field(default=0.0, ge=0, le=1)
+    min_ratio: float = Field(default=0.1, ge=0, le=1)
     """The least share of the model's width that a group keeps."""
     freeze: list[str] = []
     """Layers that stay whole: names, their parents' names, or glob patterns."""
     dimensions: list[DimensionName] = Field(default=["width", "heads"], min_length=1)
     """What may change: any of `width`, `heads`, `depth` and `resolution`."""
-
-
-class ShrinkSpaceSettings(WidthSettings):
-    dimensions: list[DimensionName] = Field(default=["width", "heads", "depth"], min_length=1)
-    """What may change: any of `width`, `heads`, `depth` and `resolution`."""
-    fit_config: bool = False
-    """Allow only shapes that a Hugging Face model's config can state, and update that config."""
-
-
-class SpaceSettings(WidthSettings):
-    min_ratio: float = Field(default=0.1, ge=0, le=1)
-    """The least share of the model's width that a group keeps."""
     offset: int = Field(default=1, ge=0, le=MAX_OFFSET)
     """r of locally free sharing. 0 is the usual slimmable network."""
     widen: float = Field(default=1.0, ge=1, le=MAX_WIDEN)
     """How much wider than the model a group may become."""
+    fit_config: bool = False
+    """Allow only shapes that a Hugging Face model's config can state, and update that config."""
 
 
 class ScheduleSettings(Settings):
@@ -296,8 +288,17 @@ class LatencySettings(Target):
     """Networks that a profile times."""
 
 
-class BaseRecipe(Settings):
-    budget: StrictStr | StrictFloat = "50%"
+class Recipe(Settings):
+    """Of any command. `keys_of` says which settings each takes."""
+
+    model: str = "resnet20"
+    """A zoo name, `torchvision:NAME`, `timm:NAME` or `path/to/file.py:factory`."""
+    weights: str | None = None
+    """A state dict file, or `pretrained` for the hub's weights or a module's own."""
+    data: str = Field(default="digits", min_length=1)
+    """`digits`, `cifar10`, `cifar100`; a CIFAR folder, an image folder or a `.npz`; or
+    `path/to/file.py:function`, which returns your loaders."""
+    budget: StrictStr | StrictFloat | None = "50%"
     """Multiply-adds per example (`30M`), a share of the model's (`50%`), or limits by name
     (`flops=50%,params=200k,latency=2ms`)."""
     seed: int = Field(default=0, ge=0, lt=2**32)
@@ -306,18 +307,10 @@ class BaseRecipe(Settings):
     """`auto` takes CUDA, MPS or the CPU, in that order. Or any torch device."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """`auto` is bf16 where the hardware computes in it."""
+    capture: bool = True
+    """On CUDA, replay each step as a graph wherever that changes no result."""
     tensorboard: bool = False
     """Also write the metrics to `tensorboard/` in the run folder."""
-    latency: LatencySettings = LatencySettings()
-
-
-class Recipe(BaseRecipe):
-    model: str = "resnet20"
-    """A zoo name, `torchvision:NAME`, `timm:NAME` or `path/to/file.py:factory`."""
-    weights: str | None = None
-    """A state dict file, or `pretrained` for the hub's weights or a module's own."""
-    data: str = Field(default="digits", min_length=1)
-    """`digits`, `cifar10`, `cifar100`, or a path: a CIFAR folder, an image folder or a `.npz`."""
     images: ImageSettings = ImageSettings()
     augment: AugmentSettings = AugmentSettings()
     space: SpaceSettings = SpaceSettings()
@@ -325,23 +318,32 @@ class Recipe(BaseRecipe):
     search: SearchSettings = SearchSettings()
     retrain: RetrainSettings = RetrainSettings()
     trial: TrialSettings = TrialSettings()
-
-
-class ShrinkRecipe(BaseRecipe):
-    budget: StrictStr | StrictFloat | None = None  # type: ignore[assignment]
-    space: ShrinkSpaceSettings = ShrinkSpaceSettings()
     shrink: ShrinkSettings = ShrinkSettings()
+    latency: LatencySettings = LatencySettings()
 
 
-def sections_of(schema: type[Settings]) -> dict[str, type[Settings]]:
-    defaults = {name: field.default for name, field in schema.model_fields.items()}
-    return {name: type(each) for name, each in defaults.items() if isinstance(each, Settings)}
+SECTIONS: dict[str, type[Settings]] = {
+    name: type(field.default)
+    for name, field in Recipe.model_fields.items()
+    if isinstance(field.default, Settings)
+}
+TRAINING_SECTIONS = ("supernet", "retrain", "trial")
+IMAGE_KEYS = ("images.", "augment.")
+"""How the settings begin that apply only to images which CafeNet reads."""
+
+SHRINK_DEFAULTS = {
+    "budget": None,
+    "space.dimensions": ["width", "heads", "depth"],
+    "space.min_ratio": 0.0,
+    "space.offset": 0,
+}
+
+_ONLY_OF_SHRINK = ("shrink.", "space.fit_config")
+_NOT_OF_SHRINK = ("supernet.", "search.", "retrain.", "trial.", "space.offset", "space.widen")
 
 
-def keys_of(schema: type[Settings]) -> list[str]:
-    sections = sections_of(schema)
-    nested = [f"{section}.{name}" for section, own in sections.items() for name in own.model_fields]
-    return [name for name in schema.model_fields if name not in sections] + nested
-
-
-KEYS = keys_of(Recipe)
+def keys_of(command: str) -> list[str]:
+    keys = [name for name in Recipe.model_fields if name not in SECTIONS]
+    keys += [f"{section}.{name}" for section, own in SECTIONS.items() for name in own.model_fields]
+    others = _NOT_OF_SHRINK if command == "shrink" else _ONLY_OF_SHRINK
+    return [key for key in keys if not key.startswith(others)]

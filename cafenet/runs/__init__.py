@@ -1,3 +1,3 @@
 """The run folder and the files in it. docs/runs.md describes the format."""
 
-FORMAT = 1
+FORMAT = 2

@@ -2,14 +2,15 @@
 
 import json
 import os
-import re
 from pathlib import Path, PurePath
 from typing import Any
 
 from cafenet.errors import InputError, as_input_error, did_you_mean
 from cafenet.files import read_text, user_path
-from cafenet.recipes.reading import flatten
+from cafenet.recipes.reading import flatten, is_users_data
+from cafenet.recipes.schema import IMAGE_KEYS
 from cafenet.runs import FORMAT
+from cafenet.runs.migration import migrated_manifest
 
 MANIFEST = "run.json"
 STAGES = "stages.json"
@@ -27,7 +28,8 @@ EXAMPLES = "examples.safetensors"
 REPORT = "report.html"
 LOCK = ".lock"
 
-IMAGE_SECTIONS = ("images.", "augment.")
+CLASSIFIER = "classifier"
+"""The checkpoint of a new last layer. Another machine would fit it to other bits."""
 
 WORST = -1e30
 """The stored score of a candidate whose outputs are not finite. JSON has no infinity."""
@@ -61,7 +63,7 @@ class RunFolder:
             cause = f"it has no {MANIFEST}" if self.path.exists() else "it does not exist"
             raise InputError(f"{self.path} is no run folder: {cause}.")
         self.result()
-        return self.document(MANIFEST)
+        return migrated_manifest(self.document(MANIFEST), self.checkpoint_path(CLASSIFIER).exists())
 
     def width_run(self) -> dict[str, Any]:
         """The manifest, for commands that need a supernet or a retrained network."""
@@ -83,11 +85,10 @@ class RunFolder:
 
     def images(self) -> dict[str, Any]:
         """The `data` that CafeNet read and the settings of its images, or nothing."""
-        recipe = flatten(self.manifest()["recipe"]) | (self.result() or {}).get("images", {})
-        own = {key: recipe[key] for key in recipe if key.startswith(IMAGE_SECTIONS)}
-        # A stored run must never start the user's code, as `file.py:function` would.
-        is_read = "data" in recipe and not re.search(r"\.py(:|$)", recipe["data"])
-        return own | ({"data": recipe["data"]} if is_read else {})
+        recipe = flatten(self.manifest()["recipe"])
+        if is_users_data(recipe["data"]):
+            return {}
+        return {key: recipe[key] for key in recipe if key.startswith(("data", *IMAGE_KEYS))}
 
     def stages(self) -> list[dict[str, Any]]:
         return self.document(STAGES)["stages"] if (self.path / STAGES).exists() else []

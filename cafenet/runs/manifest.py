@@ -7,15 +7,15 @@ from typing import Any
 
 from cafenet.errors import InputError, as_input_error
 from cafenet.files import PARTIAL
-from cafenet.recipes.reading import Flat, flatten
-from cafenet.recipes.schema import BaseRecipe
+from cafenet.recipes.reading import Flat, flatten, nested
+from cafenet.recipes.schema import Recipe, keys_of
 from cafenet.runs import FORMAT
 from cafenet.runs.folder import CANDIDATES, LOCK, RunFolder
-from cafenet.runs.migration import completed, completed_for_shrink
 
 MACHINE_KEYS = (
     "device",
     "precision",
+    "capture",
     "tensorboard",
     "images.workers",
     "images.memory_gb",
@@ -45,12 +45,13 @@ def versions() -> dict[str, str]:
 
 
 def new_manifest(
-    command: str, recipe: BaseRecipe, identity: dict[str, Any], base: dict[str, Any]
+    command: str, recipe: Recipe, identity: dict[str, Any], base: dict[str, Any]
 ) -> dict[str, Any]:
     """`identity` is what a continuing command must bring again, and `base` is of the model."""
+    settings = flatten(recipe.model_dump())
     return {
         "format": FORMAT,
-        "recipe": recipe.model_dump(),
+        "recipe": nested({key: settings[key] for key in keys_of(command)}),
         "identity": {"command": command, **identity},
         "base": base,
         "versions": versions(),
@@ -77,8 +78,7 @@ def refuse_other_run(folder: RunFolder, manifest: dict[str, Any]) -> None:
     """Settings of a phase that has stored nothing yet may still change."""
     if not (stored := begun_run(folder, manifest["identity"]["command"])):
         return
-    now, is_shrink = flatten(manifest["recipe"]), stored["identity"]["command"] == "shrink"
-    before = (completed_for_shrink if is_shrink else completed)(stored["recipe"])
+    now, before = flatten(manifest["recipe"]), flatten(stored["recipe"])
     # Where both runs know what a loss or a metric computes, its name does not count.
     ours, theirs = manifest.get("computes", {}), stored.get("computes", {})
     computed = {
@@ -90,7 +90,8 @@ def refuse_other_run(folder: RunFolder, manifest: dict[str, Any]) -> None:
         f"the {key} (there: {before.get(key, stored['identity'][key])}; "
         f"here: {_describe(now.get(key, value), before.get(key))})"
         for key, value in manifest["identity"].items()
-        if value != stored["identity"][key] and not (computed.get(key) and key != "model")
+        if value != stored["identity"].get(key, value)
+        and not (computed.get(key) and key != "model")
     ]
     differences = differences or [
         f"what the {role} computes" for role, both in computed.items() if not _agree(*both)

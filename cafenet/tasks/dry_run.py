@@ -105,7 +105,10 @@ def dry_run(
     if trains:
         _check_training(task, ranks)
     if is_trained or task.has_own_metric:
-        metric = ranks.gathered(task.evaluate(working_copy(model, train.device, widened=False)))[0]
+        copy, started = working_copy(model, train.device, widened=False), time.perf_counter()
+        metric = ranks.gathered(task.evaluate(copy))[0]
+        task = replace(task, evaluation_seconds=time.perf_counter() - started)
+        del copy
         if is_trained:
             task = replace(
                 task, original_metric=require_finite(metric, "The original's metric on `val`")

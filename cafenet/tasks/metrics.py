@@ -1,7 +1,7 @@
 """Metrics over a whole set. The mean of each batch's metric is another number."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -196,7 +196,7 @@ def mean_loss(caller: Caller, model: Model, batches: Iterable[Batch]) -> float:
 
 
 @torch.no_grad()
-def damaged(caller: Caller, model: nn.Module, batches: list[Batch]) -> tuple[nn.Module, bool]:
+def damaged(caller: Caller, model: nn.Module, batches: Sequence[Batch]) -> tuple[nn.Module, bool]:
     """A copy with shuffled weights, and whether its loss shows that it has lost something."""
     wreck, batches = copied(model), batches[:_BATCHES_THAT_SHOW_DAMAGE]
     with seeded(0):

@@ -1,6 +1,6 @@
 """What is learnt: two loaders, a loss, a metric over a whole set, and what the outputs mean."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
@@ -33,7 +33,7 @@ class Calibration:
     deadline: float | None = None
 
     @cached_property
-    def batches(self) -> list[Batch]:
+    def batches(self) -> Sequence[Batch]:
         """Those of a sorted set are mixed, since batch norm takes each for a fair sample."""
         batches, generator = self._spread, torch.Generator().manual_seed(self.seed)
         return list(mixed(batches, len(batches), generator)) if self.is_sorted else batches
@@ -68,6 +68,8 @@ class Task:
     """Its mean on the training batches that it was tried on."""
     original_metric: float | None = None
     """On all of `val`, if the original is trained."""
+    evaluation_seconds: float = 0.0
+    """That measuring it took."""
     higher_is_better: bool = True
     dtype: torch.dtype | None = None
     """The original's, if it has 16 bits. `model` and the training batches have 32."""
@@ -97,6 +99,9 @@ class Task:
             evaluator = Evaluator(val, own.caller, own.metric, own.evaluate)
             task = replace(task, evaluator=evaluator, original_metric=None)
         return task
+
+    def with_default_metric(self) -> "Task":
+        return replace(self, evaluator=Evaluator(self.val, self.evaluator.caller, None, None))
 
     # Calling the model
 
@@ -160,11 +165,11 @@ class Task:
     # Calibrating
 
     @property
-    def calibration(self) -> list[Batch]:
+    def calibration(self) -> Sequence[Batch]:
         """Training batches, on which channels are judged and layers refitted."""
         return self.calibrator.batches
 
-    def with_calibration(self, batches: list[Batch]) -> "Task":
+    def with_calibration(self, batches: Sequence[Batch]) -> "Task":
         calibrator = replace(self.calibrator)
         calibrator.batches, calibrator.is_sorted = batches, self.calibrator.is_sorted
         return replace(self, calibrator=calibrator)

@@ -12,8 +12,10 @@ from torch import nn
 from cafenet.errors import InputError, as_input_error, did_you_mean, import_extra
 from cafenet.files import user_path
 from cafenet.runs.folder import CELLS, SCALING, RunFolder
+from cafenet.seeding import seeded
 from cafenet.zoo.cells import read_cells
 from cafenet.zoo.names import FAMILIES, parse_name
+from cafenet.zoo.resetting import holds_loaded_weights, rebuilt
 from cafenet.zoo.user_files import function_in_file, names_a_function
 from cafenet.zoo.width_transfer import with_widths
 from supernet.network import Supernet
@@ -64,19 +66,36 @@ def build_skeleton(source: ModelSource, num_classes: int, in_channels: int) -> n
     """The model's layers at any widths, for stored tensors to fill. It never traces."""
     if isinstance(source, str) and (zoo := parse_name(self_contained(source))) and zoo.widths:
         return zoo.build(num_classes, in_channels, zoo.depth, zoo.searched_at[1])
-    return build_model(source, num_classes, in_channels)
+    return build_model(source, num_classes=num_classes, in_channels=in_channels)
 
 
-def build_model(source: ModelSource, num_classes: int, in_channels: int) -> nn.Module:
-    """A model of our own to change, on the CPU."""
+def build_model(source: ModelSource, **sizes: int) -> nn.Module:
+    """A model of our own to change, on the CPU. The `sizes` are `num_classes` and `in_channels`."""
     if isinstance(source, str):
-        return create_model(source, num_classes, in_channels=in_channels).cpu()
+        build = model_in_file if names_a_function(source) else create_model
+        return build(source, **sizes).cpu()
     if isinstance(source, nn.Module):
         return _sized(copied(source), describe(source)).cpu()
     if not callable(source):
         raise InputError(f"The model must be a name, a module or a factory, not {source!r}.")
-    offered = {"num_classes": num_classes, "in_channels": in_channels}
-    return copied(_call_factory(source, describe(source), offered)).cpu()
+    return copied(_call_factory(source, describe(source), sizes)).cpu()
+
+
+def new_model(source: ModelSource, **sizes: int) -> nn.Module | None:
+    """As its own code initialises it. None where only its layers' methods can do that."""
+    if isinstance(source, str) and parse_name(describe(source)):
+        return None
+    with seeded(torch.initial_seed(), "new model"):
+        if isinstance(source, nn.Module):
+            return rebuilt(source)
+        first, second = (build_model(source, **sizes) for _ in range(2))
+        return rebuilt(first) if holds_loaded_weights(first, second) else first
+
+
+def is_trained(model: nn.Module, source: ModelSource, **sizes: int) -> bool:
+    """Whether the user's code that built `model` returns the same weights each time."""
+    with seeded("another model"):
+        return holds_loaded_weights(model, build_model(source, **sizes))
 
 
 def model_in_file(name: str, **offered: int) -> nn.Module:

@@ -1,17 +1,24 @@
 """The trained model that `--model` and `--weights` name together."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
 from cafenet.errors import InputError
+from cafenet.runs.card import ModelCard
 from cafenet.runs.folder import RunFolder
 from cafenet.seeding import seeded
 from cafenet.zoo.names import FAMILIES
 from cafenet.zoo.network_files import load_network
-from cafenet.zoo.resetting import holds_loaded_weights
-from cafenet.zoo.sources import create_model, describe, is_from_hub, is_users_code, model_in_file
+from cafenet.zoo.sources import (
+    create_model,
+    describe,
+    is_from_hub,
+    is_trained,
+    is_users_code,
+    model_in_file,
+)
 from cafenet.zoo.weights import PRETRAINED, load_weights, read_weights
 
 # No layer has this size by chance, so those that have it are sized by the classes.
@@ -20,7 +27,7 @@ _ODD_CLASS_COUNT = 997
 
 class RunNetwork(NamedTuple):
     network: nn.Module
-    card: dict[str, Any]
+    card: ModelCard
     folder: RunFolder
 
 
@@ -36,10 +43,10 @@ def network_of_run(model: str, weights: str | None) -> RunNetwork | None:
                 f"a run names. Give --model FILE.py:NAME --weights {model}."
             )
         network, card = load_network(path, None)
-        return RunNetwork(network, card.as_json(), folder)
+        return RunNetwork(network, card, folder)
     if weights and (folder := RunFolder(weights)).exists():
         network, card = load_network(folder.finished_network("searched"), model)
-        return RunNetwork(network, card.as_json() | {"model": describe(model)}, folder)
+        return RunNetwork(network, card.model_copy(update={"model": describe(model)}), folder)
     return None
 
 
@@ -57,9 +64,7 @@ def weights_to_load(model: str, weights: str | None) -> str:
 
 
 def warn_if_untrained(model: nn.Module, name: str, **offered: int) -> None:
-    with seeded("another model"):
-        is_trained = holds_loaded_weights(model, model_in_file(name, **offered))
-    if not is_trained:
+    if not is_trained(model, name, **offered):
         warnings.warn(
             f"{name} returns other weights each time, so it looks untrained. Give --weights.",
             stacklevel=2,

@@ -15,7 +15,7 @@ from torch.utils.data import TensorDataset
 
 import cafenet
 from cafenet.engine.hardware import Hardware
-from cafenet.methods.shrinking.result import ShrinkResult
+from cafenet.result import Result
 from cafenet.runs.folder import METRICS, RunFolder
 from experiments.accelerator.isolation import Findings
 from experiments.accelerator.workloads import RowReader, convolutional, splits, trained
@@ -164,7 +164,7 @@ def _run(device: str, out: Path, precision: str = "fp32", **options: Any) -> flo
     return result["searched"]["test_accuracy"]
 
 
-def _shrink(model: nn.Module, device: str, precision: str = "fp32", **options: Any) -> ShrinkResult:
+def _shrink(model: nn.Module, device: str, precision: str = "fp32", **options: Any) -> Result:
     dtype = next(model.parameters()).dtype
     train, val = ([(images.to(dtype), labels) for images, labels in each] for each in splits())
     settings = {"device": device, "precision": precision}

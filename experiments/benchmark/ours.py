@@ -6,13 +6,13 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from torch import nn
-
-import cafenet
 from cafenet.methods.shrinking.arguments import Arguments
 from cafenet.methods.shrinking.descent import Descent
 from cafenet.methods.shrinking.opening import open_shrinker
-from cafenet.methods.shrinking.result import ShrinkResult
+from torch import nn
+
+import cafenet
+from cafenet.result import Result
 from cafenet.seeding import seeded
 from experiments.benchmark.paper_parts import EvolvingDescent, ZoneDescent, recast
 from experiments.benchmark.resolution import at_resolution
@@ -66,7 +66,7 @@ def shrink(
     # It scores `val` twice within its limit, and chooses nothing by it.
     data = (workload.original, train, list(islice(workload.validation, 1)))
     settings = {"device": "cpu", "budget": budget, "seed": seed} | settings
-    result: ShrinkResult
+    result: Result
     if descent:
         arguments = Arguments(*data, workload.loss, None, None, None, None, settings)
         with open_shrinker(arguments, None, baseline=False, quiet=True) as shrinker:

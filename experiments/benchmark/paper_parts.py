@@ -7,13 +7,13 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
-
-from cafenet.engine.steps import Step
 from cafenet.methods.shrinking.cutting import Chooser, Cutter
 from cafenet.methods.shrinking.descent import Descent
 from cafenet.methods.stage_loop import Choice
-from cafenet.methods.widths.scoring import finite_or_worst
-from cafenet.methods.widths.supernet_training import bin_costs
+
+from cafenet.engine.steps import Step
+from cafenet.methods.scoring import finite_or_worst
+from cafenet.methods.supernet_training import bin_costs
 from cafenet.recipes.schema import SearchSettings
 from cafenet.tasks.batch import Batch
 from search.evolution import Evolution

@@ -3,8 +3,8 @@
 from types import SimpleNamespace
 
 import pytest
-
 from cafenet.forecast import Forecast, Phase, duration
+
 from cafenet.progress import Progress
 
 

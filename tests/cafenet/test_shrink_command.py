@@ -8,7 +8,7 @@ import torch
 from safetensors import safe_open
 
 import cafenet
-from cafenet.methods.shrinking.named import named_arguments
+from cafenet.methods.sources import named_arguments
 from cafenet.progress import Progress
 from tests.support import TINY, chain, mlp, read_json, write_stripe_folder
 
@@ -129,7 +129,7 @@ def test_a_run_keeps_its_new_classifier_and_how_it_read_its_images(
 ):
     at_first = ("--seed=3", "--set=shrink.batch_size=12", "--set=images.mean=[0.1, 0.2, 0.3]")
     assert cli(*of_other_classes, *at_first).status == 0
-    monkeypatch.delattr("cafenet.methods.shrinking.named.fit_on_features")
+    monkeypatch.delattr("cafenet.methods.sources.fit_on_features")
     assert "is finished" in cli(*of_other_classes).err
     assert cli(*of_other_classes, "--set=shrink.batch_size=16").refuses("the data")
 
@@ -139,7 +139,7 @@ def test_the_fit_of_a_new_classifier_counts_towards_the_time_limit(
 ):
     fits, real = [], time.perf_counter
     monkeypatch.setattr("time.perf_counter", lambda: real() + 3600 * len(fits))
-    fit = "cafenet.methods.shrinking.named.fit_on_features"
+    fit = "cafenet.methods.sources.fit_on_features"
     monkeypatch.setattr(fit, lambda *_: fits.append(True))
     assert cli(*of_other_classes, "--time-limit=50m").refuses("too short")
 

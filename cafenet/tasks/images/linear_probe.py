@@ -7,10 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from cafenet.tasks.images.sets import Batch
+from cafenet.tasks.images.sets import Batch, Data, Split
 from supernet.tensors import copied
 
 _ITERATIONS = 100
+_PROBED_IMAGES = 5_000
+_PROBED_IMAGES_PER_CLASS = 20
+
+
+def probed_images(data: Data) -> Split:
+    count = max(_PROBED_IMAGES, _PROBED_IMAGES_PER_CLASS * len(data.classes))
+    order = torch.randperm(len(data.train), generator=torch.Generator().manual_seed(0))
+    return data.train.take(order[:count])
 
 
 def fit_on_features(
@@ -61,5 +69,5 @@ def _features(
     layer.register_forward_pre_hook(note)
     for inputs, its_labels in batches:
         model(inputs.to(device))
-        labels.append(its_labels)
+        labels.append(its_labels.cpu())
     return torch.cat(features), torch.cat(labels)

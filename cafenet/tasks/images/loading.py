@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.datasets import load_digits
 
 from cafenet.errors import InputError, as_input_error, did_you_mean
 from cafenet.files import user_path
@@ -101,6 +100,8 @@ def _read(
     if source == OWN_SETS:
         raise InputError("This run was given data sets in Python. Give the same data again.")
     if source == "digits":
+        from sklearn.datasets import load_digits  # It takes half a second to import.
+
         digits = load_digits()
         pixels = (digits.images * 255 / 16).round().astype(np.uint8)
         return (

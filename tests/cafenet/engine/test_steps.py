@@ -11,7 +11,7 @@ from cafenet.engine.optimizer import Optimizer, rate_factor
 from cafenet.engine.steps import DistillingStep
 from cafenet.methods.budgets import resolve_budget
 from cafenet.methods.supernet_steps import MaskedStep, MinMinStep, supernet_step
-from cafenet.methods.widths.supernet_training import width_sampler
+from cafenet.methods.supernet_training import width_sampler
 from cafenet.recipes.schema import SupernetSettings, TrainingSettings
 from experiments.cut_check import randomise
 from tests.support import Wired, chain, conv, image_task

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 import cafenet
 import supernet.tracing.variables
 from cafenet.hashing import digest
+from cafenet.methods.pipeline import open_pipeline
 from cafenet.methods.request import Request
-from cafenet.methods.widths.opening import open_pipeline
 from cafenet.runs.folder import CANDIDATES, METRICS, RunFolder
 from cafenet.zoo.structure import model_structure
 from tests.support import (

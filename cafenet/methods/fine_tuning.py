@@ -1,0 +1,143 @@
+"""How `shrink` trains, and its plan for a budget: all cuts lie within one schedule."""
+
+import copy
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from cafenet.engine.schedule import Countdown, Schedule, TimedSchedule
+from cafenet.engine.steps import Step
+from cafenet.engine.trainer import Trainer
+from cafenet.engine.writer import RunWriter
+from cafenet.methods.context import Context
+from cafenet.methods.distillation import Teacher
+from cafenet.methods.loop import Record, restored, store
+from cafenet.methods.presets import kept_share, new_optimizer, training_settings
+from cafenet.methods.safeguards import has_improved
+from cafenet.seeding import derive_seed
+from flops.constraints import Constraints
+from search.stages import Stage
+from supernet.layout import Cut
+from supernet.network import Supernet
+
+
+class FineTuner:
+    """Trains what is left of the original, which is its teacher."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, net = context, context.runtime.hardware.place(context.net)
+        self._teacher = Teacher(net.model, context.task, context.recipe.shrink, net)
+
+    def trainer(
+        self,
+        name: str,
+        net: Supernet,
+        new_schedule: Callable[[int], Schedule],
+        writer: RunWriter | None,
+        *seed_parts: int,
+    ) -> Trainer:
+        context, settings, original = self._context, self._context.recipe.shrink, self._context.net
+        kept = kept_share(original, context.constraints)
+        return Trainer(
+            name,
+            net,
+            context.task,
+            training_settings(settings, original, kept),
+            derive_seed(context.recipe.seed, "shrink", *seed_parts),
+            context.runtime,
+            writer,
+            new_optimizer(settings, original, kept, context.sources.own.optimizer),
+            new_schedule,
+            settings.epochs_without_dropout,
+        )
+
+    def step(self, net: Supernet) -> Step:
+        return self._teacher.step(net.model, net)
+
+    def finish(self, trainer: Trainer, net: Supernet) -> None:
+        trainer.train(self.step(net))
+        trainer.recalibrate_batch_norm(net.model)
+        self._context.runtime.ranks.share(net)
+
+
+@dataclass
+class ToBudget:
+    """The first cut comes before any training, and the last after `shrink.cutting_share` of it."""
+
+    name: str
+    """Of its checkpoint."""
+    context: Context
+    constraints: Constraints
+    stages: Sequence[Stage]
+    tuner: FineTuner | None
+    """Without one, only the refit changes weights."""
+    deadline: Countdown | None
+    _trainer: Trainer | None = field(default=None, init=False)
+    _last_cut: Supernet | None = field(default=None, init=False)
+    _cuts_left: int = field(default=0, init=False)
+    _cut_seconds: float = field(default=0.0, init=False)
+
+    def resume(self, net: Supernet, records: Sequence[Record]) -> tuple[Supernet, Iterator[Stage]]:
+        if not (self.tuner and (stored := restored(net, self.context.writer, self.name))):
+            return net, self._in_time(self.stages)
+        candidate, within = list(stored.widest.values()), self.constraints.within
+        left = [stage for stage in self.stages if within(stage.budget).load(candidate) > 1]
+        self._trainer = self._new_trainer(self.tuner, stored)
+        return stored, self._in_time(left)
+
+    def train(self, net: Supernet, stage: Stage) -> None:
+        if self.tuner and self._trainer:
+            progress = (stage.number - 1) / max(1, len(self.stages) - 1)
+            length, share = self._trainer.schedule.length, self.context.recipe.shrink.cutting_share
+            until = min(round(progress * share * length), length - 1)
+            self._trainer.train(self.tuner.step(net), until)
+        self._cut_began = time.perf_counter()
+
+    def follow(self, narrow: Supernet, cut: Cut, stage: Stage, record: Record) -> bool:
+        self._cuts_left -= 1
+        self._cut_seconds = time.perf_counter() - self._cut_began
+        if self._trainer:
+            self._trainer.follow(
+                narrow, lambda name, state: cut.select(name.removeprefix("model."), state)
+            )
+        elif self.tuner:
+            self._trainer = self._new_trainer(self.tuner, narrow)
+        if self.tuner and not self._cuts_left:
+            self._last_cut = copy.deepcopy(narrow)
+            if writer := self.context.writer:
+                store(narrow, writer, f"{self.name}-cut")
+        return True
+
+    def finish(self, net: Supernet) -> Supernet:
+        """`net` itself, trained; or its copy from the last cut, if training has made it worse."""
+        if not (self.tuner and self._trainer):
+            return net
+        context = self.context
+        self.tuner.finish(self._trainer, net)
+        start = self._last_cut or restored(context.net, context.writer, f"{self.name}-cut")
+        if start is None:
+            return net
+        is_better = partial(has_improved, context.task, start.model, net.model)
+        return net if context.runtime.ranks.from_leader(is_better) else start
+
+    def _in_time(self, stages: Sequence[Stage]) -> Iterator[Stage]:
+        """Where the cuts that are left would outlast the deadline, the next one is the last."""
+        ranks, deadline, self._cuts_left = self.context.runtime.ranks, self.deadline, len(stages)
+        for stage in stages:
+            if deadline and ranks.from_leader(lambda: deadline.left() < self._reserved()):
+                self._cuts_left = 1
+                yield replace(stages[-1], number=stage.number)
+                return
+            yield stage
+
+    def _reserved(self) -> float:
+        return self._cuts_left * self._cut_seconds
+
+    def _new_trainer(self, tuner: FineTuner, net: Supernet) -> Trainer:
+        def new_schedule(steps: int) -> Schedule:
+            if not self.deadline:
+                return Schedule(steps)
+            return TimedSchedule(steps, self.deadline, self._reserved, self.context.runtime.ranks)
+
+        return tuner.trainer(self.name, net, new_schedule, self.context.writer)

@@ -1,0 +1,166 @@
+"""Max-max scoring: widths are as good as their best pattern, on that pattern's own statistics."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import PurePath
+from statistics import fmean
+
+import torch
+from torch import nn
+
+from cafenet.engine.hardware import Hardware
+from cafenet.methods.context import Context
+from cafenet.methods.replay import Record, ReplayLog
+from cafenet.recipes.schema import SearchSettings
+from cafenet.runs.folder import CANDIDATES, WORST
+from cafenet.seeding import seeded
+from cafenet.tasks.batch import Batch
+from cafenet.tasks.task import Task
+from flops.constraints import Constraints
+from search.space import Candidate
+from supernet.dimensions import Widths
+from supernet.network import Supernet
+from supernet.statistics import own_statistics
+
+_NARROW = 0.25
+
+
+def finite_or_worst(score: float) -> float:
+    return score if math.isfinite(score) else WORST
+
+
+def score_of(
+    model: nn.Module, task: Task, batches: Sequence[Batch], settings: SearchSettings
+) -> float:
+    """Higher is better."""
+    if settings.metric == "loss":
+        return -task.loss_on(model, batches)
+    return task.metric_on(model, batches) * (1 if task.higher_is_better else -1)
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float
+    pattern: int
+
+
+class Scorer:
+    def __init__(
+        self,
+        net: Supernet,
+        task: Task,
+        held_out: Sequence[Batch],
+        settings: SearchSettings,
+        hardware: Hardware,
+        min_ratio: float = 0.0,
+    ) -> None:
+        self._net, self._task, self._settings, self._hardware = net, task, settings, hardware
+        task.eval_mode(net.model)
+        self.space, self.batch_count = net.space(min_ratio), len(held_out)
+        self._held_out = held_out
+
+    def score(self, widths: Widths, batches: int, screening: bool) -> Score:
+        """On the first `batches`. Screening lets the first of them alone choose the pattern."""
+        self._hardware.trim_caches()
+        measured = self._measured(widths, batches, screening)
+        return Score(measured.value + self.prior(widths), measured.pattern)
+
+    def prior(self, widths: Widths) -> float:
+        """What they would lose against the widest network if doubling any group gained the same.
+
+        A supernet's own estimate for each group is noisy, and low for rarely trained channels.
+        """
+        weight = self._settings.width_prior
+        return weight and weight * self._slope * self._log_share(widths)
+
+    @cached_property
+    def _slope(self) -> float:
+        """What widening all groups alike gains in this supernet, for each unit of `_log_share`."""
+        widest = self._net.widest
+        narrow = {
+            group.name: min(
+                group.binned_widths(self.space.min_ratio),
+                key=lambda width: abs(width - _NARROW * group.max_width),
+            )
+            for group in self._net.groups
+        }
+        batches = min(self._settings.screen_batches, self.batch_count)
+        with seeded(0):
+            high, low = (self._measured(each, batches, True).value for each in (widest, narrow))
+        return (high - low) / -self._log_share(narrow) if high > low > WORST else 0.0
+
+    def _log_share(self, widths: Widths) -> float:
+        """A dropped block counts as a group at half its width."""
+        return fmean(
+            math.log((widths[each.name] or 0.5) / each.max_width) for each in self._net.groups
+        )
+
+    def _measured(self, widths: Widths, batches: int, screening: bool) -> Score:
+        patterns = self._net.width.distinct_patterns(widths)
+        choosing = 1 if screening else batches
+        means = [self._mean(widths, pattern, 0, choosing) for pattern in patterns]
+        value, pattern = max(means), patterns[means.index(max(means))]
+        if choosing < batches:
+            rest = self._mean(widths, pattern, choosing, batches)
+            value = (value * choosing + rest * (batches - choosing)) / batches
+        return Score(value, pattern)
+
+    @torch.no_grad()
+    def _mean(self, widths: Widths, pattern: int, start: int, stop: int) -> float:
+        task, settings, batches = self._task, self._settings, self._held_out[start:stop]
+        with self._hardware.autocast(), self._net.subnet(widths, pattern) as model:
+            if is_exhaustive := settings.scorer == "exhaustive":
+                task.recalibrate(model, settings.calibration_batches)
+            # Otherwise, one pass gives both the statistics and the score.
+            with nullcontext() if is_exhaustive else own_statistics(model, task.eval_mode):
+                return finite_or_worst(score_of(model, task, batches, settings))
+
+
+class ScoreLog:
+    """Each score is stored in `home`, a folder in the run, and a resumed search replays them."""
+
+    def __init__(
+        self,
+        scorer: Scorer,
+        constraints: Constraints,
+        stage: int,
+        context: Context,
+        home: PurePath,
+    ) -> None:
+        def key(line: Record) -> tuple[int, Candidate, int, bool]:
+            widths = scorer.space.ordered(line["widths"])
+            return line["stage"], widths, line["batches"], line["screening"]
+
+        self.scorer, self._constraints, self._stage = scorer, constraints, stage
+        self._seed, self._ranks = context.recipe.seed, context.runtime.ranks
+        self._log = ReplayLog(context.writer, self._ranks, home / CANDIDATES, key)
+        self.latest: dict[Candidate, Score] = {}
+
+    def scores(
+        self, candidates: Sequence[Candidate], batches: int, screening: bool
+    ) -> Iterator[float]:
+        keys = [(self._stage, each, batches, screening) for each in candidates]
+        for each, record in zip(candidates, self._log.records(keys, self._measure), strict=True):
+            self.latest[each] = Score(record["score"], record["pattern"])
+            yield record["score"]
+
+    def _measure(self, key: tuple[int, Candidate, int, bool]) -> Record:
+        stage, candidate, batches, screening = key
+        started, widths = time.perf_counter(), self.scorer.space.named(candidate)
+        # Some layers draw random numbers even in eval mode.
+        with seeded(self._seed, "score"):
+            score = self.scorer.score(widths, batches, screening)
+        return {
+            "stage": stage,
+            "widths": widths,
+            **self._constraints.costs(candidate),
+            "score": score.value,
+            "pattern": score.pattern,
+            "batches": batches,
+            "screening": screening,
+            "seconds": (time.perf_counter() - started) / self._ranks.size,
+        }
