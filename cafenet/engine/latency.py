@@ -1,13 +1,12 @@
 """Latency: timing networks in turn on this machine, and profiles that predict it on any other."""
 
-import io
 import json
 import os
 import platform
+import tempfile
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -17,6 +16,14 @@ import torch
 from pydantic import BaseModel, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 from torch import nn
 
+from cafenet.engine.deployment import (
+    in_float32,
+    onnx_program,
+    onnx_session,
+    traced_onnx,
+    without_autocast,
+    without_labels,
+)
 from cafenet.errors import InputError, as_input_error, import_extra
 from cafenet.files import read_text
 from cafenet.hashing import digest
@@ -29,7 +36,7 @@ from flops.budget import parse_budget
 from flops.latency import LatencyModel, fit_latency
 from supernet.dimensions import Widths
 from supernet.network import Supernet
-from supernet.tensors import Inputs, copied, tensors_in
+from supernet.tensors import Inputs, copied
 
 _LEAST_TURNS = 5
 _PASSES_PER_TURN = 3
@@ -110,35 +117,27 @@ def _torch_pass(network: nn.Module, batch: Inputs, target: Target) -> Pass:
     return one_pass
 
 
-class _Flat(nn.Module):
-    """Tensors in and tensors out, which is all that ONNX knows."""
-
-    def __init__(self, network: nn.Module, example: Inputs) -> None:
-        super().__init__()
-        self.network, self._example = network, example
-
-    def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        given = iter(tensors)
-        return tensors_in(self._example.map(lambda _: next(given)).feed(self.network))
-
-
 def _onnx_pass(network: nn.Module, batch: Inputs, target: Target) -> Pass:
-    runtime = import_extra("onnxruntime", "onnx")
-    exported: Any = io.BytesIO()
-    tensors = tuple(tensor.cpu() for tensor in batch.tensors())
-    names = [f"input{number}" for number in range(len(tensors))]
-    # A profile exports hundreds of networks, and the tracing exporter is over ten times as fast.
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            _Flat(network.cpu(), batch), tensors, exported, dynamo=False, input_names=names
-        )
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = target.threads or 0
-    # Else the threads of one session still spin while the next has its turn.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = runtime.InferenceSession(exported.getvalue(), options, ["CPUExecutionProvider"])
-    feed = {each.name: tensors[names.index(each.name)].numpy() for each in session.get_inputs()}
-    return lambda: session.run(None, feed)
+    """Of the graph that an export would hold."""
+    import_extra("onnxruntime", "onnx")
+
+    def running(graph: Path | bytes) -> Pass:
+        session = onnx_session(graph, target.threads)
+        feed = {each.name: tensors[each.name].numpy() for each in session.get_inputs()}
+        session.run(None, feed)
+        return lambda: session.run(None, feed)
+
+    with without_autocast():
+        network = network.cpu().float()
+        (call,) = without_labels(network, [in_float32(batch).map(torch.Tensor.cpu)])
+        tensors = {f"input{place}": tensor for place, tensor in enumerate(call.tensors())}
+        # A profile exports hundreds of networks, so the fast exporter is tried first.
+        with suppress(Exception):
+            return running(traced_onnx(network, call, input_names=list(tensors)))
+        program = onnx_program(network, call, input_names=list(tensors))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        program.save(path := Path(scratch, "timed.onnx"))
+        return running(path)
 
 
 @contextmanager

@@ -1,27 +1,43 @@
 """Export a finished network. A file appears only once it has given PyTorch's outputs."""
 
 import math
+import os
 import tempfile
 import warnings
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from cafenet.engine.deployment import in_float32, plain_outputs, without_autocast, without_labels
 from cafenet.errors import InputError, as_input_error, import_extra
-from cafenet.exporting.examples import given_example, without_labels
-from cafenet.exporting.formats import HALVES, Runner, check_format_name, open_export, write_export
-from cafenet.exporting.free_sizes import FreeSizes, free_batch, free_sizes
-from cafenet.exporting.signature import leaves, plain_outputs, signature
-from cafenet.files import replacing
-from cafenet.runs.card import ModelCard, read_card
-from cafenet.runs.examples import load_examples
+from cafenet.exporting.formats import (
+    Runner,
+    check_format_name,
+    files_of_export,
+    open_export,
+    write_export,
+)
+from cafenet.exporting.inputs import (
+    BATCH,
+    LARGEST_BATCH,
+    FreeSizes,
+    leaves,
+    signature,
+    size_choices,
+)
+from cafenet.files import PARTIAL, replacing
+from cafenet.runs.card import Limits, ModelCard, read_card
+from cafenet.runs.examples import example_calls, load_examples
 from cafenet.runs.folder import EXAMPLES, RunFolder
 from cafenet.seeding import seeded
-from cafenet.zoo.network_files import load_network, resized
+from cafenet.zoo.network_files import HALVES, load_network, resized
 from cafenet.zoo.sources import ModelSource
+from cafenet.zoo.user_files import names_a_function
 from supernet.tensors import Inputs, copied, tensors_in
 
 _TOLERANCE = 1e-3
@@ -60,66 +76,111 @@ class Export:
     outputs: list[str]
     error: float
     """The largest difference from PyTorch, relative to the largest output if that is above 1."""
+    limits: Limits
+    """Outside them, the file raises an error."""
+    weights: Path | None
+    """A second file that must go with it, where they are too large for one ONNX file."""
 
     def __fspath__(self) -> str:
         return str(self.path)
 
     def __repr__(self) -> str:
         inputs = (f"{name} ({', '.join(map(str, shape))})" for name, shape in self.inputs.items())
+        files = f"{self.path}, with its weights in {self.weights}" if self.weights else self.path
         return (
-            f"Wrote {self.path}. Its outputs are within {self.error:.1e} of PyTorch's.\n"
+            f"Wrote {files}. Its outputs are within {self.error:.1e} of PyTorch's.\n"
             f"It takes {', '.join(inputs)}, and returns {', '.join(self.outputs)}."
-        )
+        ) + "".join(f" It needs a {_range(name, *each)}." for name, each in self.limits.items())
 
 
-def check_destination(path: Path) -> None:
+def _range(name: str, low: int, high: int | None) -> str:
+    return f"{name} of {low} to {high}" if high else f"{name} of {low} or more"
+
+
+def check_destination(path: Path, keep: Iterable[Path] = ()) -> None:
+    """`keep` is what the command needs besides: its weights file, and its run folder to come."""
     if not path.suffix or path.is_dir():
         raise InputError(f"{path} must name a file that ends in .onnx, .pt2 or .safetensors.")
     check_format_name(path.suffix.removeprefix("."))
     for module in ("onnxscript", "onnxruntime") if path.suffix == ".onnx" else ():
         import_extra(module, "onnx")
     with as_input_error(f"Cannot write {path}", OSError):
-        nearest = next(each for each in path.absolute().parents if each.exists())
-        tempfile.TemporaryFile(dir=nearest).close()
+        target, kept = path.resolve(), [each.resolve() for each in keep]
+        for home in target.parents[:2]:
+            place = target.relative_to(home).parts[0]
+            is_run = home in kept or RunFolder(home).exists()
+            if is_run and place in ("networks", "checkpoints", EXAMPLES):
+                raise InputError(f"{path} is a place of the run {home}'s own. Give another path.")
+        if target in kept:
+            raise InputError(f"{path} holds the original's weights. Give another path.")
+        if path.exists() and path.stat().st_size and not files_of_export(path):
+            raise _taken(path)
+        tempfile.TemporaryFile(dir=next(each for each in target.parents if each.exists())).close()
+
+
+def _taken(path: Path) -> InputError:
+    return InputError(
+        f"{path} exists, and is no earlier export of CafeNet's. Give another path, or delete it."
+    )
 
 
 def export_network(exportable: Exportable, path: Path, example: Any = None) -> Export:
     """`example` is the user's inputs to trace, in place of the stored calls."""
     check_destination(path)
-    if example is not None:
-        exportable = replace(exportable, calls=given_example(example))
-    if not exportable.calls:
+    calls = exportable.calls if example is None else _given_calls(example)
+    if not calls:
         raise InputError(
             "The folder holds no example of this model's inputs. Give one in Python: "
             "cafenet.export(folder, path, model=model, example=inputs)."
         )
-    with torch.inference_mode(False), seeded(0), as_input_error(f"Cannot write {path}", OSError):
-        network, calls = _deployed(exportable, path)
-        free, batch = free_sizes(network, calls), free_batch(calls[0])
-        try:
-            return _checked_export(network, exportable, free, path)
-        except InputError as error:
-            if free.names.keys() <= batch.names.keys():
-                raise
-            cause = error
-        export = _checked_export(network, exportable, batch, path)
-    warnings.warn(
-        f"{path} takes only the shapes {export.inputs}. With more sizes free: {cause}", stacklevel=4
-    )
-    return export
+    precision = without_autocast() if path.suffix == ".onnx" else nullcontext()
+    problem = as_input_error(f"Cannot write {path}", OSError)
+    with torch.inference_mode(False), seeded(0), precision, problem:
+        network, calls = _deployed(exportable, calls, path)
+        failures: list[str] = []
+        for sizes in size_choices(network, calls):
+            try:
+                export = _checked_export(network, exportable, sizes, path)
+            except _Unfaithful as failure:
+                failures.append(str(failure))
+                cause = failure.__cause__
+                continue
+            if failures:
+                warnings.warn(
+                    f"{path} takes only the shapes {export.inputs}. With more sizes free: "
+                    f"{failures[0]}",
+                    stacklevel=3,
+                )
+            return export
+    raise InputError(f"Cannot export to {path}: {failures[-1]}") from cause
 
 
-def _deployed(exportable: Exportable, path: Path) -> tuple[nn.Module, list[Inputs]]:
+class _Unfaithful(Exception):
+    """No file with these free sizes computes what the network does."""
+
+
+def _given_calls(example: Any) -> list[Inputs]:
+    call = Inputs.of(example)
+    if not call.batch_size():
+        raise InputError(
+            "`example` must be a batch of inputs: a tensor, a tuple of arguments or a dict of "
+            f"keyword arguments. It is {example!r:.80}."
+        )
+    return example_calls(call)
+
+
+def _deployed(
+    exportable: Exportable, calls: list[Inputs], path: Path
+) -> tuple[nn.Module, list[Inputs]]:
     network = copied(exportable.network).cpu().eval()
-    calls = [resized(call, exportable.card) for call in exportable.calls]
+    calls = [resized(call, exportable.card) for call in calls]
     if path.suffix == ".onnx" and (others := _precisions(network) - {torch.float32}):
         warnings.warn(
             f"The model is {others.pop()}, which ONNX Runtime cannot check on a CPU. "
             f"{path} holds it in float32.",
-            stacklevel=5,
+            stacklevel=4,
         )
-        network.float()
-        calls = [call.map(lambda t: t.float() if t.is_floating_point() else t) for call in calls]
+        network, calls = network.float(), list(map(in_float32, calls))
     return network, without_labels(network, calls)
 
 
@@ -130,32 +191,58 @@ def _precisions(network: nn.Module) -> set[torch.dtype]:
 def _checked_export(
     network: nn.Module, exportable: Exportable, sizes: FreeSizes, path: Path
 ) -> Export:
-    with replacing(path) as partial:
+    home = next(each for each in path.absolute().parents if each.exists())
+    # Under its final name, by which a large ONNX file refers to its weights.
+    with tempfile.TemporaryDirectory(PARTIAL, ".", home, ignore_cleanup_errors=True) as scratch:
+        draft = Path(scratch, path.name)
         try:
-            with torch.no_grad():
-                outputs = sizes.traced.map(torch.clone).feed(network)
-            names = signature(network, sizes.traced, outputs)
-            named = leaves([names["args"], names["kwargs"]])
-            inputs = dict(zip(named, sizes.shapes(), strict=True))
-            own = {"signature": names, "inputs": inputs}
-            own |= {"takes_one_example": True} if sizes.traced.is_listed() else {}
-            card = exportable.card.model_copy(update=own)
-            if not any(each.numel() for each in tensors_in(outputs)):
-                warnings.warn(
-                    f"The model finds nothing in the example, so the check of {path} says little. "
-                    "Give another as `example`.",
-                    stacklevel=5,
-                )
-            write_export(partial, network, card, sizes)
-            runner, _ = open_export(partial, exportable.original)
-            error = max(_difference(network, runner, call) for call in sizes.checks)
-        except (InputError, OSError):
+            card = _card_of_export(exportable.card, network, sizes, path)
+            limits = write_export(draft, network, card, sizes)
+            least, most = limits.get(BATCH, (1, None))
+            if least > 1 or (most and most < LARGEST_BATCH):
+                raise _Unfaithful(f"It would hold only for a {_range(BATCH, least, most)}.")
+            runner, _ = open_export(draft, exportable.original)
+            error = _largest_difference(network, runner, sizes.checks_within(limits))
+        except (InputError, OSError, _Unfaithful):
             raise
         except Exception as failure:
-            raise InputError(f"Cannot export to {path}: {_cause(failure, path)}") from failure
-        if error > (_HALF_TOLERANCE if _precisions(network) & HALVES else _TOLERANCE):
-            raise InputError(f"{path} is not written: it would differ from PyTorch by {error:.2g}.")
-    return Export(path, inputs, leaves(names["outputs"]), error)
+            raise _Unfaithful(_cause(failure, path)) from failure
+        weights = _publish(draft, path)
+    outputs = leaves((card.signature or {})["outputs"])
+    return Export(path, card.inputs or {}, outputs, error, limits, weights)
+
+
+@torch.no_grad()
+def _card_of_export(card: ModelCard, network: nn.Module, sizes: FreeSizes, path: Path) -> ModelCard:
+    outputs = sizes.traced.map(torch.clone).feed(network)
+    if not any(each.numel() for each in tensors_in(outputs)):
+        warnings.warn(
+            f"The model finds nothing in the example, so the check of {path} says little. "
+            "Give another as `example`.",
+            stacklevel=6,
+        )
+    names = signature(network, sizes.traced, outputs)
+    inputs = dict(zip(leaves([names["args"], names["kwargs"]]), sizes.shapes(), strict=True))
+    changes: dict[str, Any] = {"signature": names, "inputs": inputs}
+    changes["takes_one_example"] = BATCH not in sizes.names.values() or None
+    if names_a_function(card.model) or "local-dir:" in card.model:
+        changes["model"] = f"<{Path(card.model.rpartition(':')[2]).name}>"
+    return card.model_copy(update=changes)
+
+
+def _publish(draft: Path, path: Path) -> Path | None:
+    """Move it to `path`, and return the file of its weights if it has one."""
+    earlier, (_, *parts) = files_of_export(path), files_of_export(draft)
+    weights = path.with_name(parts[0].name) if parts else None
+    if weights and weights.exists() and weights not in earlier:
+        raise _taken(weights)
+    # Else a kill could leave the earlier graph beside the new weights.
+    for each in earlier if earlier[1:] else ():
+        each.unlink(missing_ok=True)
+    for each in (*parts, draft):
+        with replacing(path.with_name(each.name)) as partial:
+            os.replace(each, partial)
+    return weights
 
 
 def _cause(error: BaseException, path: Path) -> str:
@@ -165,6 +252,16 @@ def _cause(error: BaseException, path: Path) -> str:
     first_line = next(iter(str(error).strip().splitlines()), type(error).__name__)
     way_out = "" if path.suffix == ".safetensors" else " A .safetensors file needs no tracing."
     return f"{first_line[:300].rstrip('.')}.{way_out}"
+
+
+def _largest_difference(network: nn.Module, runner: Runner, calls: list[Inputs]) -> float:
+    tolerance = _HALF_TOLERANCE if _precisions(network) & HALVES else _TOLERANCE
+    errors = [_difference(network, runner, call) for call in calls]
+    for call, error in zip(calls, errors, strict=True):
+        if error > tolerance:
+            shapes = ", ".join(str(tuple(each.shape)) for each in call.tensors()[:3])
+            raise _Unfaithful(f"It would differ from PyTorch by {error:.2g} on inputs of {shapes}.")
+    return max(errors)
 
 
 @torch.no_grad()

@@ -10,6 +10,9 @@ from cafenet.runs import FORMAT
 from cafenet.runs.folder import check_format
 from supernet.tensors import Inputs
 
+Limits = dict[str, tuple[int, int | None]]
+"""The least and the greatest value of each free size that cannot be just any."""
+
 
 class InputCard(BaseModel, frozen=True):
     shape: list[int]
@@ -52,6 +55,7 @@ class ModelCard(BaseModel, frozen=True, protected_namespaces=()):
     # Of an export.
     inputs: dict[str, list[int | str]] | None = None
     """The shape of each, with a name in place of each size that is free."""
+    limits: Limits | None = None
     signature: dict[str, Any] | None = None
     takes_one_example: bool | None = None
 

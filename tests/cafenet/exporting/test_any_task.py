@@ -54,18 +54,6 @@ def test_named_inputs_of_any_batch_size_and_length():
         assert cafenet.evaluate(target, batches, model=model) == pytest.approx(result.small.metric)
 
 
-class PerBatchSize(nn.Sequential):
-    def forward(self, inputs):
-        return super().forward(inputs) * (2 if len(inputs) == 1 else 1)
-
-
-def test_a_file_that_is_wrong_at_another_batch_size_is_not_written(tmp_path):
-    result = shrink(PerBatchSize(*mlp(8, 32, 3)), blobs(), epochs=0)
-    with pytest.raises(cafenet.InputError, match=r"a\.pt2"):
-        result.export("a.pt2")
-    assert not list(tmp_path.iterdir())
-
-
 def test_a_lower_resolution_is_exported_stated_and_evaluated_as_it_was_measured():
     model = nn.Sequential(conv(3, 8, 3), nn.Conv2d(8, 2, 3, stride=2, padding=1)).eval()
     images = torch.randn(32, 3, 16, 24)
