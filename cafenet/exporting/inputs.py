@@ -200,7 +200,8 @@ def _tied_axes(calls: Sequence[Inputs]) -> dict[tuple[int, ...], list[Axis]]:
 
 def _other_lengths(network: nn.Module, call: Inputs, axes: Sequence[Axis]) -> list[Inputs]:
     """A shorter, a longer and a round one, where the model takes them. It may need a multiple."""
-    size, taken = _size_at(call, axes[0]), []
+    size = _size_at(call, axes[0])
+    taken: list[Inputs] = []
     for lengths in ((size - 1, size // 2), (size + 1, 2 * size), (1 << size.bit_length(),)):
         changed = (_with_length(call, axes, length) for length in lengths if length > 1)
         taken += islice((each for each in changed if _takes(network, each)), 1)

@@ -20,7 +20,8 @@ def model_structure(name: str, model: nn.Module) -> tuple[list[Any], list[Any]]:
     if (zoo := parse_name(name)) and zoo.stack:
         # Cells can be wired otherwise, and keep all their layers.
         layers.append(("stack", list(zoo.stack.model_dump().values())))
-    return layers, [(key, tuple(tensor.shape)) for key, tensor in model.state_dict().items()]
+    state = model.state_dict()
+    return layers, [(key, tuple(getattr(each, "shape", ()))) for key, each in state.items()]
 
 
 def torch_layers(model: nn.Module) -> dict[str, str]:

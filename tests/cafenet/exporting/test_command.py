@@ -50,6 +50,10 @@ def test_a_mistyped_export_gets_the_nearest_name(cli, finished, options, cause):
     assert cli("export", finished, options).refuses(cause)
 
 
+def test_images_take_a_metric_of_the_whole_set(finished):
+    assert cafenet.evaluate(finished, metric=lambda _, labels: labels.bincount().prod()) == 10**3
+
+
 def test_other_data_keeps_the_networks_labels(cli, finished):
     pixels, labels = stripe_images(30, seed=1)
     accuracies = []
