@@ -102,6 +102,7 @@ def dry_run(
     task = replace(
         task, dtype=next((p.dtype for p in model.parameters() if p.dtype in _HALVES), None)
     )
+    _warn_of_order(task)
     if trains:
         _check_training(task, ranks)
     if is_trained or task.has_own_metric:
@@ -180,10 +181,18 @@ def _check_training(task: Task, ranks: Ranks) -> None:
         raise InputError(
             f"Each rank needs as many batches of `train`, and at least one, but they get {counts}."
         )
-    if task.is_sorted:
+
+
+def _warn_of_order(task: Task) -> None:
+    labels = [labels_of(each) for each in task.calibration]
+    has_classes = task.outputs.kind == "classes" and all(
+        getattr(each, "ndim", 0) == 1 for each in labels
+    )
+    is_uniform = has_classes and len((own := torch.cat(labels)).unique()) == 1 < len(own) / 64
+    if task.is_sorted or is_uniform:
         warnings.warn(
-            "`train` is sorted by its labels, and its batches cannot be mixed, so training may "
-            "favour the last of them. Shuffle it.",
+            "`train` is sorted by its labels, in batches that cannot be mixed or in a stream that "
+            "is too long for that. The result may favour some of the labels. Shuffle it.",
             stacklevel=3,
         )
 
@@ -320,7 +329,7 @@ def _prefers_right_answers(task: Task) -> bool | None:
         if outputs.class_dim is None:
             right = labels.reshape(real.shape).to(real.dtype)
             right = 8 * right - 4 if outputs.kind == "binary" else right
-            answers = [right, -right - (outputs.kind == "values")]
+            answers = [right, -right - 1]
         else:
             classes, own = real.shape[outputs.class_dim], labels.unsqueeze(outputs.class_dim)
             answers = [

@@ -1,6 +1,8 @@
 """A user's batches, read repeatably and handed back as they were."""
 
+import math
 import random
+import sys
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
@@ -42,9 +44,9 @@ MOST_HELD_BYTES = 1 << 30
 
 _MOST_SAMPLE_BYTES = 1 << 28
 _MOST_ODD_BATCHES = 16
-_MOST_COUNTED_BATCHES = 1_000_000
+_MOST_COUNTED_BATCHES = 200_000
 _MOST_SCANNED_BATCHES = 1024
-_MIXED_BATCHES = 64
+_DIGESTED_BATCHES = 4
 _LEAST_VARIETY = 0.5
 _END = object()
 
@@ -56,6 +58,12 @@ def is_past(deadline: float | None) -> bool:
 def are_sorted(batches: Sequence[Batch]) -> bool:
     variety = label_variety(batches)
     return variety is not None and variety < _LEAST_VARIETY
+
+
+def _have_few_labels(batches: Sequence[Batch]) -> bool:
+    labels = [labels_of(each) for each in batches]
+    are_plain = all(torch.is_tensor(each) and each.ndim == 1 for each in labels)
+    return are_sorted(batches) or (are_plain and len(torch.cat(labels).unique()) == 1)
 
 
 class Loader:
@@ -83,6 +91,8 @@ class Loader:
         self.given, self.source = source, sources.without_persistent_workers(source)
         self.name, self.device = name, device
         self.is_sharded = getattr(source, "is_sharded", False) is True
+        self._count: int | None = None
+        self._scanned = _MOST_SCANNED_BATCHES
         parts = sources.parts_of(source)
         generators = [getattr(part, "generator", None) for part in parts]
         self._generators = [each for each in generators if isinstance(each, torch.Generator)]
@@ -126,13 +136,14 @@ class Loader:
         if mixes and sources.is_indexable(source):
             order = RandomSampler(source.dataset, generator=generator)
             sampler = BatchSampler(order, source.batch_size, source.drop_last)
-            source = sources.loader_like(source, batch_sampler=sampler)
-        elif mixes:
-            order = torch.randperm(len(source), generator=generator).tolist()
-            window = min(_MIXED_BATCHES, self._most_sampled)
-            source = mixed(map(source.__getitem__, order), window, generator)
+            source, mixes = sources.loader_like(source, batch_sampler=sampler), False
+        elif mixes and isinstance(source, Sequence):
+            source = map(
+                source.__getitem__, torch.randperm(len(source), generator=generator).tolist()
+            )
         batches = self._read(source, seed, epoch, seeds_each)
-        return batches if may_be_endless else self._ended(batches)
+        batches = batches if may_be_endless else self._ended(batches)
+        return mixed(batches, self._window, generator) if mixes else batches
 
     def prefetched(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """On the device. On CUDA, the next batch travels while this one is in use."""
@@ -178,9 +189,12 @@ class Loader:
             for number, batch in enumerate(source, start=1):
                 size, seen = size + bytes_in(batch), seen + Inputs.of([batch]).batch_size()
                 is_ample = size > _MOST_SAMPLE_BYTES or is_past(deadline)
+                is_ample |= bool(examples or deadline) and number >= _MOST_SCANNED_BATCHES
+                if examples and seen >= examples and _have_few_labels(source.head):
+                    examples = sys.maxsize  # It is sorted, so its beginning is no fair sample.
                 if examples and (is_ample or seen >= examples):
                     break
-                if deadline and not whole and (is_ample or number >= _MOST_SCANNED_BATCHES):
+                if deadline and not whole and is_ample:
                     source.keeps = False
                     return
                 if size > MOST_HELD_BYTES or number > _MOST_COUNTED_BATCHES or is_past(deadline):
@@ -211,16 +225,10 @@ class Loader:
 
     def counted(self, deadline: float | None = None) -> int:
         """The number of batches, by reading them once."""
-        if "_count" not in vars(self):
+        if self._count is None:
             with self._reading():
-                for number, _ in enumerate(self._read(self.source, 0, 0, False), start=1):
-                    if number > _MOST_COUNTED_BATCHES or is_past(deadline):
-                        limit = " Or give a time_limit." if self.name == "train" else ""
-                        raise InputError(
-                            f"`{self.name}` states no length, and has not ended after {number:,} "
-                            f"batches. Give it an end or a __len__.{limit}"
-                        )
-            self._count = number
+                batches = self._ended(self._read(self.source, 0, 0, seeds_each=False), deadline)
+                self._count = sum(1 for _ in batches)
         return self._count
 
     @cached_property
@@ -233,10 +241,11 @@ class Loader:
 
     @property
     def can_mix(self) -> bool:
-        """Whether its order is fixed, and any other order can be read just as well."""
-        if isinstance(self.source, Sequence):
-            return is_mixable(self.first)
-        return sources.is_indexable(self.source) and self._is_sequential
+        """Whether a batch can be given examples from all over it. A long stream's cannot."""
+        if sources.is_indexable(self.source):
+            return self._is_sequential
+        fits = isinstance(self.source, Sequence) or (self._count or math.inf) <= self._window
+        return fits and is_mixable(self.first)
 
     @property
     def has_own_order(self) -> bool:
@@ -271,21 +280,20 @@ class Loader:
     def spread(self, batches: int, seed: int, deadline: float | None = None) -> list[Batch]:
         """As `sample`. A stream that begins with few labels is read on, and sampled throughout."""
         kept = self.sample(batches, seed, deadline)
-        labels = [labels_of(each) for each in kept]
-        is_uniform = all(torch.is_tensor(each) and each.ndim == 1 for each in labels) and (
-            len(torch.cat(labels).unique()) == 1
-        )
         is_spaced = isinstance(self.source, Sequence | sources.Continued) or self._is_sequential
-        if is_spaced or self.has_own_order or not (is_uniform or are_sorted(kept)):
+        if is_spaced or self.has_own_order or not _have_few_labels(kept):
             return kept
         wanted, kept, stride = len(kept), [], 1
         with self._reading():
-            for number, batch in enumerate(islice(self.epoch(seed, 0), _MOST_SCANNED_BATCHES)):
+            for number, batch in enumerate(self.epoch(seed, 0)):
                 kept += [] if number % stride else [batch]
                 if len(kept) == 2 * wanted:
                     kept, stride = kept[::2], 2 * stride
-                if len(kept) >= wanted and is_past(deadline):
+                if number >= _MOST_SCANNED_BATCHES or (len(kept) >= wanted and is_past(deadline)):
+                    self._scanned = number + 1
                     break
+            else:
+                self._count = number + 1
         return [kept[number * len(kept) // wanted] for number in range(wanted)]
 
     def odd_batches(self) -> list[Batch]:
@@ -362,10 +370,13 @@ class Loader:
         return _digest(self.source if isinstance(self.source, Sequence) else [self.first, *sample])
 
     def whole_digest(self) -> str:
-        """Also of its length, and of all the examples that its data sets hold in memory."""
-        datasets = sources.parts_of(getattr(self.source, "dataset", None))
-        held = [sources.examples_in(each) for each in datasets]
-        return digest(self.contents(), self.stated_length, *map(_digest, held))
+        """Also of its length, and of all the examples that it holds in memory."""
+        if isinstance(self.source, Sequence):
+            return digest(self.contents())
+        # First, so that any order or buffer that it keeps is always in the same state.
+        contents = self.contents(self.sample(_DIGESTED_BATCHES, seed=0))
+        held = map(sources.examples_in, sources.parts_of(self.source) if self.is_repeatable else ())
+        return digest(contents, self.stated_length, *map(_digest, held))
 
     def summary(self) -> str:
         parts = (f"{tuple(each.shape)} {value_range(each)}" for each in self.plain_tensors()[:4])
@@ -396,6 +407,11 @@ class Loader:
     @property
     def _most_sampled(self) -> int:
         return max(2, _MOST_SAMPLE_BYTES // max(1, bytes_in(self.first)))
+
+    @property
+    def _window(self) -> int:
+        """How many batches are mixed at once."""
+        return min(self._scanned, self._most_sampled)
 
     def _start(self, seed: int, epoch: int) -> None:
         for generator in self._generators:
@@ -431,12 +447,18 @@ class Loader:
         is_fresh = self.is_sharded or is_collated or isinstance(source, list | tuple)
         return (lambda batch: batch) if is_fresh else cloned
 
-    def _ended(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """A loader that goes round and round is ended at the length that it states."""
+    def _ended(self, batches: Iterator[Batch], deadline: float | None = None) -> Iterator[Batch]:
+        """A loader that goes round and round is ended at the length that it states, or refused."""
         stated = self.stated_length
         for index, batch in enumerate(batches):
             if index == stated and self._cycles:
                 return
+            if stated is None and (index >= _MOST_COUNTED_BATCHES or is_past(deadline)):
+                limit = " Or give a time_limit." if self.name == "train" else ""
+                raise InputError(
+                    f"`{self.name}` states no length, and has not ended after {index:,} batches. "
+                    f"Give it an end or a __len__.{limit}"
+                )
             yield batch
 
     def _picked(self, numbers: list[int], seed: int) -> Iterator[Batch]:

@@ -175,10 +175,11 @@ def _kind_by_trial(caller: Caller, model: nn.Module, batch: Batch, results: list
         # With mixup, the labels count for most only in some draws.
         for seed in range(DRAWS if caller.batch_loss else 1):
             if (gradient := gradient_at(undecided, seed)) is not None and (
-                found := _as_classes(outputs, -gradient, labels, finds_ignored=True)
+                found := _as_classes(outputs, -gradient, labels, is_trial=True)
             ):
                 return found
-    elif _are_yes_or_no(labels, real):
+    # On a GPU, a loss of probabilities ends the process if it is given anything else.
+    elif _are_yes_or_no(labels, real) and (real.is_cpu or real.min() < 0 or real.max() > 1):
         # Only a loss of logits wants more than 3 for a label of 1.
         signs = labels.reshape(real.shape).to(real.dtype) * 2 - 1
         if _pushes_outwards(gradient_at(3 * signs, 0), labels):
@@ -196,13 +197,13 @@ def _kind_within_model(
     if dims := class_dims(prediction, labels):
         if gradient is None or not gradient.any():
             return replace(outputs, kind="classes", class_dim=dims[-1])
-        return _as_classes(outputs, gradient.abs_(), labels, finds_ignored=False) or outputs
+        return _as_classes(outputs, gradient.abs_(), labels, is_trial=False) or outputs
     is_binary = _are_yes_or_no(labels, prediction) and _pushes_outwards(gradient, labels)
     return replace(outputs, kind="binary") if is_binary else outputs
 
 
 def _as_classes(
-    outputs: Outputs, pull: torch.Tensor, labels: torch.Tensor, finds_ignored: bool
+    outputs: Outputs, pull: torch.Tensor, labels: torch.Tensor, is_trial: bool
 ) -> Outputs | None:
     """They are classes if, wherever the loss pulls at all, it pulls most at the label's score."""
     found = []
@@ -213,10 +214,12 @@ def _as_classes(
             own = shifted(labels.long(), shift)
             is_class = (own >= 0) & (own < classes)
             at_label = pull.gather(dim, own.clamp(0, classes - 1).unsqueeze(dim)).squeeze(dim)
-            # Among two classes, both are pulled at equally.
-            agrees = is_class & (at_label >= most - _TOLERANCE * most.abs())
-            unread = own[is_class & ~is_read].unique().tolist() if finds_ignored else []
-            ignored = unread[0] if len(unread) == 1 and unread[0] not in own[is_read] else None
+            # Without its sign, the pull is the same at both of two classes.
+            is_most = at_label >= most * (1 if is_trial else 1 - _TOLERANCE)
+            agrees = is_class & is_most & ((most > pull.amin(dim)) | (not is_trial))
+            unread = own[is_class & ~is_read].tolist() if is_trial else []
+            is_one = len(unread) > len(set(unread)) == 1 and unread[0] not in own[is_read]
+            ignored = unread[0] if is_one else None
             candidate = replace(
                 outputs, kind="classes", class_dim=dim, shift=shift, ignored_label=ignored
             )
@@ -264,12 +267,11 @@ def _may_differ_in_train_mode(caller: Caller, model: nn.Module, batch: Batch) ->
         def run(own: nn.Module) -> Any:
             return arrays_in(cloned(inputs).feed(own))[index : index + 1]
 
-        noisy = _noisy_types(model, run)
-        resting = tuple(name for name in noisy if noisy[name])
-        return not _are_close(
-            _quietly(run, model, Outputs()),
-            _quietly(run, model, Outputs(mode="train", resting=resting)),
-        )
+        in_eval = _quietly(run, model, Outputs())
+        if _are_close(in_eval, _quietly(run, model, Outputs(mode="train"))):
+            return False
+        resting = tuple(name for name, draws in _noisy_types(model, run).items() if draws)
+        return not _are_close(in_eval, _quietly(run, model, Outputs(mode="train", resting=resting)))
     return True
 
 

@@ -125,9 +125,10 @@ class Evaluator:
         names = [f"{each.update.__module__}.{type(each).__name__}" for each in parts]
         classifies = any(".classification." in name for name in names)
         if outputs.class_dim is None:
-            if classifies and outputs.kind == "binary":
+            labels = labels.long() if classifies else labels
+            if classifies and (outputs.kind, outputs.mode) == ("binary", "eval"):
                 # Logits that all lie between 0 and 1 would be taken for probabilities.
-                prediction, labels = prediction.sigmoid(), labels.long()
+                prediction = prediction.sigmoid()
             is_column = prediction.shape == (*labels.shape, 1)
             return prediction[..., 0] if is_column else prediction, labels
         counted, scores = (

@@ -3,9 +3,10 @@
 import copy
 import os
 import random
+import re
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, ValuesView
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,19 +35,20 @@ _WORKER_OPTIONS = (
 
 def is_dataset(source: Any) -> bool:
     """Whether it holds examples, and not batches."""
+    if isinstance(source, Sequence | Mapping | torch.Tensor | np.ndarray):
+        return False
     if isinstance(source, Dataset) or hasattr(source, "column_names"):
         return True
-    takes_indices = hasattr(source, "__getitem__") and hasattr(source, "__len__")
-    if not takes_indices or isinstance(source, Sequence | Mapping | torch.Tensor | np.ndarray):
-        return False
-    with suppress(LookupError):
-        return not isinstance(source, Iterable) or np.ndim(_label_of(source[0])) == 0
+    if hasattr(source, "__getitem__") and hasattr(source, "__len__"):
+        with suppress(Exception):
+            return not isinstance(source, Iterable) or _is_example(source[0])
     return False
 
 
-def _label_of(item: Any) -> Any:
-    label = labels_of(item)
-    return label if isinstance(label, int | float | np.generic | torch.Tensor) else []
+def _is_example(item: Any) -> bool:
+    if isinstance(item, Mapping) and "input_ids" in item:
+        return np.ndim(item["input_ids"]) == 1
+    return (label := labels_of(item)) is not None and np.ndim(label) == 0
 
 
 def batched(dataset: Any, batch_size: int | None, shuffle: bool) -> Iterable[Batch]:
@@ -205,43 +207,42 @@ class Continued:
             )
 
 
-def examples_in(dataset: Any) -> list[torch.Tensor]:
-    """All that a data set holds in memory with an entry for each example, as tensors.
-
-    What has another length may be a cache or a count, which reading changes.
-    """
+def examples_in(part: Any) -> list[torch.Tensor]:
+    """All that a data set or a loader holds in memory for each of its examples, as tensors."""
     size = None
     with suppress(TypeError, NotImplementedError):
-        size = len(dataset)
-    attributes = [dataset, *getattr(dataset, "__dict__", {}).values()]
-    inner = (each.values() if isinstance(each, Mapping) else each for each in attributes)
-    columns = [
-        *attributes,
-        *(c for each in inner if isinstance(each, tuple | ValuesView) for c in each),
-    ]
-    kinds = torch.Tensor | np.ndarray | list
-    found = [
-        c for c in columns if isinstance(c, kinds) and getattr(c, "ndim", 1) and len(c) == size
-    ]
+        size = len(part)
+    columns = [part]
+    for value in getattr(part, "__dict__", {}).values():
+        is_table = isinstance(value, Mapping | tuple)
+        inner = value.values() if isinstance(value, Mapping) else value
+        columns += [value, *(inner if is_table else ())]
+
+    def is_data(column: Any) -> bool:
+        """Another list may be a cache or a log, which reading changes."""
+        if isinstance(column, list | tuple):
+            return len(column) == size and not any(each is None for each in column)
+        is_array = isinstance(column, torch.Tensor | np.ndarray) and column.ndim > 0
+        return is_array and len(column) >= (size or 2)
+
     # Hugging Face's data sets keep a digest of their own.
-    return _as_tensors([found, getattr(dataset, "_fingerprint", None)])
+    return _as_tensors([*filter(is_data, columns), getattr(part, "_fingerprint", None)])
 
 
-def _as_tensors(tree: Any) -> list[torch.Tensor]:
-    """Its numbers, arrays and text. Absolute paths are left out, since a folder may move."""
-    tensors, numbers, pending = [], [], [tree]
+def _as_tensors(pending: list[Any]) -> list[torch.Tensor]:
+    tensors, numbers = [], list[float]()
     while pending:
         part = pending.pop()
         if isinstance(part, tuple | list | Mapping):
             pending += part.values() if isinstance(part, Mapping) else part
-        elif isinstance(part, int | float | np.number):
-            numbers.append(float(part))
-        elif isinstance(part, str) and not os.path.isabs(part):
-            numbers.append(zlib.crc32(part.encode(errors="replace")))
         elif torch.is_tensor(part):
             tensors.append(part)
-        elif isinstance(part, np.ndarray) and not (
-            isinstance(part, np.memmap) or part.dtype.hasobject
-        ):
+        elif isinstance(part, int | float | np.integer | np.floating):
+            numbers.append(float(part))
+        elif isinstance(part, str):
+            # A file is known by its name alone, since its folder may move.
+            text = os.path.basename(part) if re.search(r"\.\w{2,4}$", part) else part
+            numbers.append(zlib.crc32(text.encode(errors="replace")))
+        elif type(part) is np.ndarray and not part.dtype.hasobject:  # No memory map.
             numbers.append(zlib.crc32(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data))
     return [*tensors, torch.tensor(numbers, dtype=torch.float64)]

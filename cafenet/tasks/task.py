@@ -200,7 +200,7 @@ class Task:
     @property
     def is_sorted(self) -> bool:
         """Whether each training batch holds few of the labels, and they cannot be mixed."""
-        return not self.train.can_mix and self.calibrator.is_sorted
+        return self.calibrator.is_sorted and not self.train.can_mix
 
     def batches_per_epoch(self, ranks: int) -> int | None:
         """Under a time limit, a stream that states no length is not counted."""
@@ -217,7 +217,7 @@ class Task:
             epoch,
             # The ranks' own generators differ, and they must all read the same batches.
             seeds_each=is_dealt,
-            mixes=self.train.can_mix and self.calibrator.is_sorted,
+            mixes=self.calibrator.is_sorted,
             may_be_endless=self.has_time_limit,
         )
         if is_dealt:
