@@ -24,6 +24,7 @@ from experiments.benchmark.ours import VARIANTS  # noqa: E402
 from experiments.benchmark.peer import prune_and_train  # noqa: E402
 from experiments.benchmark.peer_pruning import Pruner  # noqa: E402
 from experiments.benchmark.peer_settings import FASTNAS, PeerSettings  # noqa: E402
+from experiments.benchmark.peer_teacher import PeerTeacher  # noqa: E402
 from experiments.benchmark.rows import ROWS  # noqa: E402
 from experiments.benchmark.training import Training  # noqa: E402
 from experiments.benchmark.tuning import tune, tuned  # noqa: E402
@@ -96,7 +97,7 @@ def test_the_peer_is_tuned_on_validation_data_alone(workload, tmp_path, monkeypa
 
     monkeypatch.setattr("experiments.benchmark.tuning.prune_and_train", marked)
     planted = replace(workload, metric=perplexity, tests={"test": []})
-    comparison, row = Comparison(planted, tmp_path, 30, 1), replace(ROWS["e"], lr=1e-3)
+    comparison, row = Comparison(planted, tmp_path, 30, 1), replace(ROWS["distilgpt2"], lr=1e-3)
     vars(comparison)["seconds"] = 1
     tune(comparison, row, ["lr", "ranking"])
     assert PeerSettings(**tuned(comparison, row)["settings"]) == PeerSettings(4e-3, ranking="local")
@@ -130,14 +131,19 @@ def test_the_peer_follows_the_blocks_in_the_hidden_channels_that_it_has_kept(clo
     assert not torch.equal(*(each.get_input_embeddings().weight for each in trained))
 
 
-def test_the_peer_may_distil_without_the_features(workload, monkeypatch):
-    monkeypatch.setattr("experiments.benchmark.peer_teacher.is_behind", lambda *_: True)
-    monkeypatch.setattr("cafenet.methods.distillation.feature_loss", lambda *_: 1.0)
-    losses = []
+def test_the_peer_may_distil_without_the_features(workload):
+    student, losses = copy.deepcopy(workload.original), []
+    # Its outputs stay, and its features lie in other channels.
+    for tensor in (*student[6].parameters(), student[-1].weight.T):
+        tensor.data.copy_(tensor.roll(1, 0))
     for features in (True, False):
-        training = Training(workload, PeerSettings(distill=True, features=features))
-        losses.append(training.teacher.loss(workload.original, workload.train[0]).item())
-    assert losses[0] - losses[1] == pytest.approx(0.5 * 20)
+        settings = PeerSettings(distill=True, features=features)
+        teacher = PeerTeacher(workload, Training(workload, settings).hardware, settings)
+        step = teacher.step(student, torch.arange(64), torch.arange(0))
+        losses.append(step((workload.train[0], True)).item())
+    plain = workload.forward(student, workload.train[0])[0].item()
+    assert losses[1] == pytest.approx(plain / 2, rel=1e-3)
+    assert losses[0] > plain
 
 
 def test_fastnas_meets_the_budget_and_knows_which_features_it_has_kept(workload):
@@ -189,35 +195,35 @@ def stated(tmp_path, monkeypatch):
 
 
 def test_publishing_replaces_its_own_rows_and_keeps_the_others(stated, tmp_path):
-    publishing.publish({"d": stated["d"] | {"title": "Anew"}})
-    assert table.published() == stated | {"d": stated["d"] | {"title": "Anew"}}
-    assert "Row d: Anew" in publishing.PAGE.read_text()
+    publishing.publish({"unet": stated["unet"] | {"title": "Anew"}})
+    assert table.published() == stated | {"unet": stated["unet"] | {"title": "Anew"}}
+    assert "### Anew" in publishing.PAGE.read_text()
     assert (tmp_path / "benchmark.png").exists()
 
 
 def test_publishing_keeps_the_other_budgets_of_the_same_original_only(stated, monkeypatch):
     monkeypatch.setattr(publishing, "draw", lambda *_: None)
-    usual = stated["d"]["methods"]
+    usual = stated["unet"]["methods"]
     milder = [usual[0] | {"percent": 50, "machine": ["another"]}]
-    publishing.publish({"d": stated["d"] | {"methods": milder}})
-    assert table.published()["d"]["methods"] == milder + usual
+    publishing.publish({"unet": stated["unet"] | {"methods": milder}})
+    assert table.published()["unet"]["methods"] == milder + usual
     assert f"At 50% on another. At 25% on {usual[0]['machine'][0]}." in publishing.PAGE.read_text()
-    publishing.publish({"d": stated["d"] | {"methods": usual[:1]}})
-    assert table.published()["d"]["methods"] == milder + usual[:1]
+    publishing.publish({"unet": stated["unet"] | {"methods": usual[:1]}})
+    assert table.published()["unet"]["methods"] == milder + usual[:1]
     publishing.publish(
-        {"d": stated["d"] | {"methods": milder, "original": stated["b"]["original"]}}
+        {"unet": stated["unet"] | {"methods": milder, "original": stated["resnet18"]["original"]}}
     )
-    assert table.published()["d"]["methods"] == milder
+    assert table.published()["unet"]["methods"] == milder
 
 
 def test_a_part_is_shown_by_its_gain_and_the_error_of_that(stated):
     def scored(method, scores):
         own = {"method": method, "scores": {"validation": table._spread(scores)}}
-        return stated["d"]["methods"][0] | own
+        return stated["unet"]["methods"][0] | own
 
     methods = [scored("no-refit", [70, 73, 76]), scored("ours", [74, 76]), scored("one", [75.5])]
     methods += [scored("ours, seed=1", [60]), scored("one, seed=1", [62])]
-    page = table.as_markdown("d", stated["d"] | {"original": methods[0], "methods": methods})
+    page = table.as_markdown(stated["unet"] | {"original": methods[0], "methods": methods})
     assert "| no-refit | 25% | 73.00 ± 3.00 | -2.00 ± 2.00 |" in page
     assert "| ours | 25% | 75.00 ± 1.41 |  |" in page
     assert "| one, seed=1 | 25% | 62.00 | +2.00 |" in page

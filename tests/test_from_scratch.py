@@ -50,7 +50,9 @@ def test_a_rival_gets_the_time_that_the_recipe_took_with_its_seed(
 
     monkeypatch.setattr(from_scratch, "run_recipe", recipe)
     comparison = Comparison(workload, tmp_path, percent=40, epochs=0)
-    entries = [run_method(comparison, ROWS["a"], "uniform", seed, "test", {}) for seed in (0, 3)]
+    entries = [
+        run_method(comparison, ROWS["vgg11"], "uniform", seed, "test", {}) for seed in (0, 3)
+    ]
     assert [each["seconds"] for each in entries] == [4, 7]
     assert all(each["flops"] <= comparison.budget for each in entries)
 

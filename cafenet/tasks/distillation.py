@@ -1,6 +1,5 @@
 """How a student's outputs are compared with its teacher's. The labels tell what they mean."""
 
-from collections.abc import Mapping
 from functools import partial
 
 import torch
@@ -11,9 +10,6 @@ from cafenet.tasks.batch import upcast
 
 # A language model's logits are its largest tensor, and the divergence makes several more.
 _MOST_LOGITS = 1 << 23
-# The gradient of a direction has no bound as its vector fades, so no vector counts as shorter
-# than this share of the targets' mean length.
-_FAINT = 0.01
 
 
 def distillation_loss(
@@ -44,40 +40,6 @@ def distillation_loss(
         )
         return (own - least) * temperature**2
     return F.mse_loss(outputs, targets)
-
-
-def feature_loss(
-    features: torch.Tensor, targets: torch.Tensor, labels: torch.Tensor, classes: int
-) -> torch.Tensor:
-    """The mean squared distance between directions. Channels are last.
-
-    A few examples can have far stronger features than the rest, and would drown a plain error.
-    """
-    features, targets = upcast((features, targets))
-    is_aligned = labels.shape == targets.shape[:-1]
-    counted = is_class(labels, classes) if is_aligned else torch.ones_like(targets[..., 0])
-    shares = counted / counted.sum().clamp(min=1)
-    shortest = (_FAINT * (targets.norm(dim=-1) * shares).sum()).clamp(min=1e-12)
-    own, wanted = (
-        each / each.norm(dim=-1, keepdim=True).clamp(min=shortest) for each in (features, targets)
-    )
-    return ((own - wanted).square().sum(dim=-1) * shares).sum()
-
-
-def block_loss(
-    outputs: Mapping[str, torch.Tensor],
-    targets: Mapping[str, torch.Tensor],
-    kept: Mapping[str, torch.Tensor],
-) -> torch.Tensor | float:
-    """The mean over the blocks of the squared error over the targets' variance. Channels are last,
-    and the `outputs` have only those that are `kept`."""
-    errors = []
-    # LayerDrop skips a block, and at another resolution maps have other sizes.
-    for block in (each for each in outputs if each in targets):
-        own, wanted = upcast((outputs[block], targets[block][..., kept[block]]))
-        if own.shape[:-1] == wanted.shape[:-1]:
-            errors.append(F.mse_loss(own, wanted) / wanted.var(correction=0).clamp(min=1e-12))
-    return torch.stack(errors).mean() if errors else 0.0
 
 
 def is_class(labels: torch.Tensor, classes: int) -> torch.Tensor:

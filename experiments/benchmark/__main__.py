@@ -1,8 +1,8 @@
 """Compare CafeNet with uniform scaling and its peers, at equal FLOPs and wall time.
 
-    python -m experiments.benchmark prepare b --out DIR --cifar10 cifar-10-batches-bin
-    python -m experiments.benchmark tune b --out DIR --cifar10 cifar-10-batches-bin
-    python -m experiments.benchmark run b --out DIR --cifar10 cifar-10-batches-bin
+    python -m experiments.benchmark prepare resnet18 --out DIR --cifar10 cifar-10-batches-bin
+    python -m experiments.benchmark tune resnet18 --out DIR --cifar10 cifar-10-batches-bin
+    python -m experiments.benchmark run resnet18 --out DIR --cifar10 cifar-10-batches-bin
     python -m experiments.benchmark table --out DIR --publish
 
 Options of `run` give the other studies:
@@ -12,8 +12,8 @@ Options of `run` give the other studies:
     --methods fastnas                                   after `tune --fastnas`
     --methods ours --score-on validation --set KEY=V    other defaults, without the test set
 
-Each method gets the time that Torch-Pruning takes to prune and then to train the row's epochs.
-In row a, it gets the time that `cifar10-quick` takes.
+Each method gets the time that Torch-Pruning takes to prune and then to train a few epochs.
+For vgg11, it gets the time that `cifar10-quick` takes.
 It runs on the CPU, and needs an otherwise idle machine and the extras `test` and `peers`.
 The same command continues after a kill. Without `tune`, the peer has its published settings.
 """
@@ -30,10 +30,10 @@ from cafenet.cli.process import tune_process
 from cafenet.errors import InputError, TrainingDiverged
 from experiments.benchmark.comparison import Comparison
 from experiments.benchmark.from_scratch import RECIPES
-from experiments.benchmark.originals import train_original
+from experiments.benchmark.originals import original_weights, train_original
 from experiments.benchmark.ours import VARIANTS
 from experiments.benchmark.publishing import publish
-from experiments.benchmark.rows import ROWS, Row
+from experiments.benchmark.rows import ROWS, Row, add_data_options, data_folder
 from experiments.benchmark.running import PEER, PEERS, PLAIN_PEER, methods_of, run_method
 from experiments.benchmark.table import as_markdown, summarize
 from experiments.benchmark.tuning import SWEEP, tune, tune_fastnas
@@ -80,26 +80,22 @@ def write_table(options: argparse.Namespace) -> None:
         raise InputError("Only scores on whole data are published.")
     if not (rows := summarize(options.out, options.score_on)):
         raise InputError(f"{options.out} has no {options.score_on} scores. Use `run` first.")
-    for name, row in rows.items():
-        print(as_markdown(name, row))
+    for row in rows.values():
+        print(as_markdown(row))
     if options.publish:
         publish(rows)
 
 
 def comparisons(options: argparse.Namespace) -> Iterator[tuple[Row, Comparison]]:
-    for name in options.rows:
-        folder = getattr(options, ROWS[name].data)
-        if not (folder and folder.is_dir()):
-            raise InputError(f"Row {name} needs the folder of its data: --{ROWS[name].data} PATH.")
-    for name in options.rows:
-        row, weights = ROWS[name], options.out / "originals" / f"{name}.safetensors"
-        workload = row.load(getattr(options, row.data))
+    for name, folder in [(name, data_folder(name, options)) for name in options.models]:
+        row, weights = ROWS[name], original_weights(options.out, name)
+        workload = row.load(folder)
         if options.batches:
             workload = workload.shortened(options.batches)
         if row.fit:
             train_original(workload, row.fit, weights)
         for percent in options.budgets or [row.percent]:
-            print(f"Row {name} at {percent:g}%: {row.title}", flush=True)
+            print(f"{row.title}, at {percent:g}%", flush=True)
             epochs = options.epochs or row.epochs
             yield row, Comparison(workload, options.out / name, percent, epochs)
 
@@ -117,12 +113,10 @@ def parse_options() -> argparse.Namespace:
         step.add_argument("--out", type=Path, required=True, help="keeps originals and entries")
         step.add_argument("--batches", type=int, help="try it out on so many of each part")
     for step in (preparing, tuning, running):
-        step.add_argument("rows", nargs="+", choices=ROWS)
-        step.add_argument("--budgets", nargs="+", type=float, help="in percent; else the row's")
-        step.add_argument("--epochs", type=float, help="whose time is allowed; else the row's")
-        for data in dict.fromkeys(row.data for row in ROWS.values()):
-            names = ", ".join(name for name, row in ROWS.items() if row.data == data)
-            step.add_argument(f"--{data}", type=Path, help=f"the data of row {names}")
+        step.add_argument("models", nargs="+", choices=ROWS)
+        step.add_argument("--budgets", nargs="+", type=float, help="in percent; else the model's")
+        step.add_argument("--epochs", type=float, help="whose time is allowed; else the model's")
+        add_data_options(step)
     for step in (running, table):
         step.add_argument("--score-on", choices=("test", "validation"), default="test")
     tuning.add_argument("--only", nargs="+", choices=sorted({*SWEEP}), default=SWEEP)
@@ -131,7 +125,7 @@ def parse_options() -> argparse.Namespace:
     running.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     running.add_argument("--set", action="append", metavar="KEY=VALUE", help="a setting of ours")
     running.add_argument("--again", action="store_true", help="also repeat finished entries")
-    table.add_argument("--publish", action="store_true", help="put these rows into the docs")
+    table.add_argument("--publish", action="store_true", help="put these models into the docs")
     options = parser.parse_args()
     if options.batches:
         options.out /= f"first-{options.batches}-batches"

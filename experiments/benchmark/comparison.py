@@ -21,6 +21,7 @@ from cafenet.runs.manifest import versions
 from experiments.benchmark.peer import usual_seconds
 from experiments.benchmark.workload import Workload
 from experiments.harness import machine, remembered
+from supernet.tensors import Inputs
 
 Entry = dict[str, Any]
 
@@ -97,7 +98,7 @@ class Comparison:
 
     def _latencies(self, model: nn.Module) -> list[float]:
         """Of one example, in the original and in `model`, both in the usual memory layout."""
-        target, example = resolve_target(Target()), self.workload.example()
+        target, example = resolve_target(Target()), Inputs.of(self.workload.example())
         networks = (self.workload.original, to_contiguous(model))
         passes = [prepare(each, example, target) for each in networks]
         return [round(each, 3) for each in time_in_turn(passes, target, _TIMING_SECONDS)]

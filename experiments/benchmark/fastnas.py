@@ -45,7 +45,7 @@ class FastNas:
         space = dict.fromkeys(("nn.Conv2d", "nn.ConvTranspose2d"), kernels)
         space |= dict.fromkeys(("nn.BatchNorm2d", "nn.Linear"), features)
         workload = self._training.workload
-        example = workload.example().args
+        example = (workload.example(),)
         with (
             warnings.catch_warnings(action="ignore"),
             redirect_stdout(StringIO()),

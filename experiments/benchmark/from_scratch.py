@@ -1,4 +1,4 @@
-"""Row a, where nothing comes trained: the bundled recipes, and their rivals against the clock."""
+"""VGG-11, where nothing comes trained: the bundled recipes, and their rivals against the clock."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -11,14 +11,11 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import cafenet
-from cafenet.methods.budgets import resolve_budget
 from cafenet.recipes.reading import Flat, read_recipe, validate
-from cafenet.tasks.images.batches import Batcher, downscaled
-from cafenet.tasks.images.sets import InMemory, Split
-from cafenet.tasks.objective import Objective
 from cafenet.zoo.resetting import reset_parameters
 from experiments.benchmark.comparison import Comparison, Entry
 from experiments.benchmark.images import accuracy, cifar_records
@@ -27,7 +24,6 @@ from experiments.benchmark.peer_settings import PeerSettings
 from experiments.benchmark.resolution import at_resolution
 from experiments.benchmark.training import Training
 from experiments.benchmark.workload import Workload
-from supernet.network import Supernet
 from supernet.tensors import copied
 
 _QUICK = "cifar10-quick"
@@ -52,10 +48,10 @@ RECIPES: dict[str, tuple[str, Flat]] = {
 
 _MEAN, _STD = [0.49, 0.48, 0.45], [0.25, 0.24, 0.26]
 _RECIPE = validate(read_recipe(_QUICK))
-_BATCHER = Batcher(_MEAN, _STD, torch.device("cpu"), torch.channels_last)
 _VALIDATION_IMAGES = 10_000
+_SMALL_SIDE = 0.75
 # Of a step on small images, beside one at full size.
-_SMALL_STEP_TIME = 0.75**2
+_SMALL_STEP_TIME = _SMALL_SIDE**2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +76,10 @@ def vgg_on_cifar10(data: Path) -> Untrained:
     parts = [cifar_records(data / f"data_batch_{number}.bin") for number in range(1, 6)]
     parts.append(cifar_records(data / "test_batch.bin"))
     parts = [(pixels.permute(0, 2, 3, 1).contiguous(), labels) for pixels, labels in parts]
-    validation, test = (list(_BATCHER.plain(_split(*each), 100)) for each in parts[-2:])
+    validation, test = (
+        list(zip(_normalised(pixels).split(100), labels.split(100), strict=True))
+        for pixels, labels in parts[-2:]
+    )
     pixels, labels = map(torch.cat, zip(*parts[:-1], strict=True))
     torch.manual_seed(0)
     return Untrained(
@@ -89,7 +88,7 @@ def vgg_on_cifar10(data: Path) -> Untrained:
         validation,
         {"test": test},
         accuracy,
-        Objective().loss(_RECIPE.retrain.label_smoothing),
+        nn.CrossEntropyLoss(label_smoothing=_RECIPE.retrain.label_smoothing),
         pixels=pixels,
         labels=labels,
     )
@@ -144,9 +143,8 @@ def fit_original(workload: Untrained) -> None:
 def train_uniform(workload: Untrained, budget: int, seconds: float, seed: int) -> nn.Module:
     """For all of the time, since it has nothing to search."""
     start = perf_counter()
-    net = Supernet(workload.original, workload.example(), align=_RECIPE.space.align)
-    constraints = resolve_budget(net, str(budget), 0, None, _RECIPE.model)
-    model = _with_new_weights(net.extract(net.space().uniform_baseline(constraints)), seed)
+    net = cafenet.Supernet(workload.original, workload.example(), align=_RECIPE.space.align)
+    model = _with_new_weights(net.extract(net.widths_for(str(budget))), seed)
     training = RecipeTraining(workload, _RECIPE.retrain.muon_lr, seed)
     training.train(model, (perf_counter(), start + seconds), start + seconds)
     return model.eval()
@@ -169,26 +167,39 @@ class RecipeTraining(Training):
     def __init__(self, workload: Untrained, muon_lr: float, seed: int) -> None:
         super().__init__(workload, PeerSettings())
         self.schedule = _RECIPE.retrain.model_copy(update={"muon_lr": muon_lr})
-        self.batches = self._augmented(_split(workload.pixels, workload.labels), seed)
+        self.batches = _augmented(workload.pixels, workload.labels, seed)
 
     def batch(self, progress: float) -> Any:
         (images, labels), share = next(self.batches), self.schedule.small_images
         # The recipe's share is of the steps.
         small_time = share * _SMALL_STEP_TIME / (share * _SMALL_STEP_TIME + 1 - share)
-        return downscaled(images) if progress < small_time else images, labels
+        if progress < small_time:
+            images = F.interpolate(images, scale_factor=_SMALL_SIDE, mode="bilinear")
+        return images, labels
 
-    def _augmented(self, images: Split, seed: int) -> Iterator[Any]:
-        for epoch in count():
-            yield from _BATCHER.epoch(
-                images, self.schedule.batch_size, _RECIPE.augment, seed, epoch
-            )
+
+def _augmented(pixels: torch.Tensor, labels: torch.Tensor, seed: int) -> Iterator[Any]:
+    """Each image is shifted within mirrored borders, and is flipped in every other epoch."""
+    reach, size, side = _RECIPE.augment.crop, _RECIPE.retrain.batch_size, pixels.shape[1]
+    padded = F.pad(pixels.permute(0, 3, 1, 2), [reach] * 4, "reflect")
+    crops = padded.unfold(2, side, 1).unfold(3, side, 1).permute(0, 2, 3, 4, 5, 1)
+    generator = torch.Generator().manual_seed(seed)
+    for epoch in count():
+        order = torch.randperm(len(labels), generator=generator)
+        for chosen in order.split(size)[: max(1, len(order) // size)]:
+            rows, columns = torch.randint(2 * reach + 1, (2, len(chosen)), generator=generator)
+            images, is_flipped = crops[chosen, rows, columns], (chosen + epoch) % 2 == 1
+            images[is_flipped] = images[is_flipped].flip(2)
+            yield _normalised(images), labels[chosen]
+
+
+def _normalised(pixels: torch.Tensor) -> torch.Tensor:
+    """They come with their channels last, and stay so in memory."""
+    images = (pixels.contiguous() / 255 - torch.tensor(_MEAN)) / torch.tensor(_STD)
+    return images.permute(0, 3, 1, 2)
 
 
 def _with_new_weights(model: nn.Module, seed: int) -> nn.Module:
     torch.manual_seed(seed)
     reset_parameters(model)
     return model
-
-
-def _split(pixels: torch.Tensor, labels: torch.Tensor) -> Split:
-    return Split.whole(InMemory(pixels, labels), labels)

@@ -18,6 +18,10 @@ def fit_as_in_examples(workload: Workload, epochs: int) -> None:
         fit(workload.original, workload.train, workload.loss, epochs)
 
 
+def original_weights(out: Path, name: str) -> Path:
+    return out / "originals" / f"{name}.safetensors"
+
+
 def train_original(workload: Workload, fit: Callable[[Any], None], weights: Path) -> None:
     model = workload.original
     if not weights.exists():

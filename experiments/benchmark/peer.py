@@ -11,6 +11,7 @@ from experiments.benchmark.fastnas import FastNas
 from experiments.benchmark.peer_models import with_linear_layers
 from experiments.benchmark.peer_pruning import Pruner
 from experiments.benchmark.peer_settings import SCHEDULES, PeerSettings
+from experiments.benchmark.peer_teacher import PeerTeacher
 from experiments.benchmark.training import Training, seconds_per_epoch
 from experiments.benchmark.workload import Workload
 
@@ -30,6 +31,7 @@ def pruned_until(
     end: float, model: nn.Module, training: Training, budget: int, settings: PeerSettings
 ) -> nn.Module:
     workload = training.workload
+    teacher = PeerTeacher(workload, training.hardware, settings) if settings.distill else None
     full = workload.flops(model)
     example = workload.example()
     pruner = (
@@ -43,9 +45,8 @@ def pruned_until(
                 count = settings.gradient_batches * (4 if rounds * steps == 1 else 1)
                 _take_gradients(model, training, count)
             pruner.prune_to(round(full * (budget / full) ** (step / (rounds * steps))))
-        if training.teacher:
-            training.teacher.kept = pruner.kept_features
-            training.teacher.kept_hidden = pruner.kept_hidden
+        if teacher:
+            training.distillation = teacher.step(model, pruner.kept_features, pruner.kept_hidden)
         if turn == 0:
             start = perf_counter()
         share = 1 if turn + 1 == rounds else _PRUNING_SHARE * (turn + 1) / (rounds - 1)

@@ -50,8 +50,8 @@ class _Ranked:
 
 
 class Pruner:
-    def __init__(self, model: nn.Module, example: Inputs, settings: PeerSettings) -> None:
-        self._model, self._example, self._settings = model, example, settings
+    def __init__(self, model: nn.Module, example: torch.Tensor, settings: PeerSettings) -> None:
+        self._model, self._example, self._settings = model, Inputs.of(example), settings
         self._importance = _IMPORTANCES[settings.importance](normalizer=settings.normalizer)
         self._head_sizes = head_sizes(model)
         self._first_widths: dict[Hashable, int] = {}

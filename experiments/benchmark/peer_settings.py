@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-KERNEL_RATE, BLOCK_WEIGHT = 0.03, 100.0
-
 SCHEDULES = {"iterative": (1, 10), "one shot": (1, 1), "gradual": (5, 2)}
 """Rounds with training between them, and the pruning steps of each round."""
 
@@ -23,11 +21,11 @@ class PeerSettings:
     """For Taylor importance, in each step."""
     round_to: int = 8
     distill: bool = False
-    """As `shrink` does, cache included."""
+    """As `shrink` does."""
     features: bool = True
     """Whether that also follows the last features, of which its cut may leave too few."""
     block_weight: float = 0.0
-    """As `shrink.block_weight`. With it, all batches are distilled."""
+    """Of the blocks' error in the whole loss. With it, all batches are distilled."""
     kernel_lr: float = 0.0
     """As `shrink.kernel_lr`."""
     dropout: bool = True
@@ -80,9 +78,9 @@ OUR_TRAINING: dict[str, list[dict[str, Any]]] = {
     ],
     "block_weight": [
         {"block_weight": 0.0},
-        {"block_weight": BLOCK_WEIGHT, "distill": True, "dropout": False},
+        {"block_weight": 100.0, "distill": True, "dropout": False},
     ],
-    "kernel_lr": [{"kernel_lr": rate} for rate in (0.0, KERNEL_RATE / 3, KERNEL_RATE)],
+    "kernel_lr": [{"kernel_lr": rate} for rate in (0.0, 0.01, 0.03)],
     "dropout": [{"dropout": True}, {"dropout": False}],
 }
 """What it is offered beyond that, so that only the cut differs."""

@@ -18,7 +18,7 @@ def publish(rows: dict[str, Summary]) -> None:
 
 
 def page() -> str:
-    tables = "\n".join(as_markdown(name, row) for name, row in published().items())
+    tables = "\n".join(map(as_markdown, published().values()))
     return generated_page(PAGE, "experiments.benchmark table --publish", tables.strip())
 
 

@@ -1,12 +1,14 @@
-"""The rows of the benchmark."""
+"""The models of the benchmark, each with its data and its budget."""
 
+import argparse
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from experiments.benchmark import from_scratch, images, text
+from cafenet.errors import InputError
+from experiments.benchmark import from_scratch, held_out, images, text
 from experiments.benchmark.originals import fit_as_in_examples
 from experiments.benchmark.workload import Workload
 
@@ -30,6 +32,11 @@ class Row:
     """Trains the workload's original. Without it, that has the published weights."""
     untrained_batches: int | None = None
     """All that `shrink` may read with `epochs=0`."""
+    seconds: float = 0
+    """Its time limit where versions are compared."""
+    scored_batches: int | None = None
+    """Of the validation data there, if all would take too long."""
+    is_held_out: bool = False
 
     @property
     def sign(self) -> int:
@@ -38,7 +45,7 @@ class Row:
 
 
 ROWS = {
-    "a": Row(
+    "vgg11": Row(
         "VGG-11 at half width on CIFAR-10, from new weights",
         "cifar10",
         from_scratch.vgg_on_cifar10,
@@ -48,7 +55,7 @@ ROWS = {
         lr=0.08,
         fit=from_scratch.fit_original,
     ),
-    "b": Row(
+    "resnet18": Row(
         "ResNet-18 on 5,000 CIFAR-10 images",
         "cifar10",
         partial(images.timm_on_cifar10, name="resnet18.a1_in1k"),
@@ -56,9 +63,10 @@ ROWS = {
         percent=25,
         epochs=5,
         lr=2e-3,
+        seconds=30,
         fit=partial(fit_as_in_examples, epochs=5),
     ),
-    "c": Row(
+    "distilbert": Row(
         "DistilBERT on SST-2",
         "sst2",
         text.distilbert_on_sst2,
@@ -66,9 +74,10 @@ ROWS = {
         percent=25,
         epochs=2,
         lr=1e-4,
+        seconds=45,
         untrained_batches=32,
     ),
-    "d": Row(
+    "unet": Row(
         "U-Net on CamVid",
         "camvid",
         images.unet_on_camvid,
@@ -76,9 +85,10 @@ ROWS = {
         percent=25,
         epochs=5,
         lr=4e-3,
+        seconds=15,
         fit=partial(fit_as_in_examples, epochs=12),
     ),
-    "e": Row(
+    "distilgpt2": Row(
         "distilgpt2 on WikiText-2, with a budget for its blocks",
         "wikitext2",
         text.language_model_on_wikitext2,
@@ -86,15 +96,55 @@ ROWS = {
         percent=60,
         epochs=0.25,
         lr=2e-4,
+        seconds=50,
+        scored_batches=16,
     ),
-    "f": Row(
-        "MobileNetV2 on the images of row b",
+    "mobilenet-v2": Row(
+        "MobileNetV2 on 5,000 CIFAR-10 images",
         "cifar10",
         partial(images.timm_on_cifar10, name="mobilenetv2_100.ra_in1k"),
         "accuracy",
         percent=25,
         epochs=5,
         lr=4e-3,
+        seconds=25,
         fit=partial(fit_as_in_examples, epochs=5),
     ),
+    "resnet18-group-norm": Row(
+        "ResNet-18 with group norm on 5,000 CIFAR-10 images",
+        "cifar10",
+        held_out.group_norm_resnet,
+        "accuracy",
+        percent=25,
+        epochs=5,
+        lr=2e-3,
+        seconds=25,
+        fit=held_out.fit_in_bf16,
+        is_held_out=True,
+    ),
+    "edgenext": Row(
+        "EdgeNeXt-XXS, with convolutions and attention, on 5,000 CIFAR-10 images",
+        "cifar10",
+        held_out.edgenext,
+        "accuracy",
+        percent=50,
+        epochs=5,
+        lr=2e-3,
+        seconds=20,
+        fit=held_out.fit_in_bf16,
+        is_held_out=True,
+    ),
 }
+
+
+def add_data_options(parser: argparse.ArgumentParser) -> None:
+    for data in dict.fromkeys(row.data for row in ROWS.values()):
+        names = ", ".join(name for name, row in ROWS.items() if row.data == data)
+        parser.add_argument(f"--{data}", type=Path, help=f"the data of {names}")
+
+
+def data_folder(name: str, options: argparse.Namespace) -> Path:
+    folder = getattr(options, ROWS[name].data)
+    if not (folder and folder.is_dir()):
+        raise InputError(f"{name} needs the folder of its data: --{ROWS[name].data} PATH.")
+    return folder

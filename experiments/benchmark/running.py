@@ -40,7 +40,7 @@ def run_method(
 ) -> Entry:
     """`overrides` are settings of `shrink`, or of a recipe."""
     if method not in (known := methods_of(comparison)):
-        raise InputError(f"This row has only the methods {', '.join(known)}.")
+        raise InputError(f"This model has only the methods {', '.join(known)}.")
     workload, budget = comparison.workload, comparison.budget
     if method in PEERS:
         settings, overrides = required_choice(comparison, row, PEERS[method])[PEERS[method]], {}
@@ -56,7 +56,5 @@ def run_method(
         epochs = math.ceil(comparison.epochs)
         length = {"shrink.time_limit": seconds} if seconds else {"shrink.epochs": epochs}
         settings = length | variant.settings | overrides
-        make = partial(
-            shrink, workload, budget, seed, settings, row.untrained_batches, variant.descent
-        )
+        make = partial(shrink, workload, budget, seed, settings, row.untrained_batches)
     return comparison.method_entry(method, overrides, seed, settings, seconds, make, part, again)

@@ -49,7 +49,7 @@ def tuned_in(folder: Path) -> dict[str, Summary]:
     return published().get(folder.name, {}).get("tuned", {}) | own
 
 
-def as_markdown(name: str, row: Summary) -> str:
+def as_markdown(row: Summary) -> str:
     """On validation data, which an original may have learnt, each method stands beside `ours`."""
     splits = list(row["original"]["scores"])
     of_parts = splits == ["validation"]
@@ -77,7 +77,8 @@ def as_markdown(name: str, row: Summary) -> str:
             ]
         )
     table = "".join(f"| {' | '.join(each)} |\n" for each in lines)
-    return f"### Row {name}: {row['title']}\n\n{table}\n{_machines(row['methods'])}\n"
+    title = row["title"] + ", on validation data" * of_parts
+    return f"### {title}\n\n{table}\n{_machines(row['methods'])}\n"
 
 
 def _method(entries: list[Entry]) -> Summary:

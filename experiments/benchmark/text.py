@@ -54,10 +54,12 @@ def distilbert_on_sst2(data: Path) -> Workload:
     )
 
 
-def language_model_on_wikitext2(data: Path, name: str = _DISTILGPT2) -> Workload:
+def language_model_on_wikitext2(data: Path) -> Workload:
     """`valid.txt` is the training text. A budget applies to the blocks, and not to the head."""
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    model = AutoModelForCausalLM.from_pretrained(name, use_cache=False, dtype=torch.float32).eval()
+    tokenizer = AutoTokenizer.from_pretrained(_DISTILGPT2)
+    model = AutoModelForCausalLM.from_pretrained(
+        _DISTILGPT2, use_cache=False, dtype=torch.float32
+    ).eval()
     training, test = (_passages(data / name, tokenizer) for name in ("valid.txt", "test.txt"))
     kept = len(training) * 9 // 10
     mixed = torch.randperm(kept, generator=torch.Generator().manual_seed(0))

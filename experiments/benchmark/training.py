@@ -5,19 +5,19 @@ from contextlib import nullcontext
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from cafenet.engine.hardware import Hardware
 from cafenet.engine.optimizer import Optimizer, rate_factor
-from cafenet.engine.steps import without_dropout
-from cafenet.methods.presets import training_settings
-from cafenet.recipes.reading import validate_as
-from cafenet.recipes.schema import ShrinkRecipe
+from cafenet.engine.steps import Step, without_dropout
+from cafenet.methods.presets import read_preset
+from cafenet.recipes.schema import TrainingSettings
 from experiments.benchmark.peer_settings import PeerSettings
-from experiments.benchmark.peer_teacher import PeerTeacher
 from experiments.benchmark.workload import Workload, inputs_of
 
 _WARMUP_STEPS = 5
+_STEPS_BETWEEN_REVIEWS = 20
 # So many steps that the schedule is smooth in time.
 _FINE = 10_000
 _MOST_TIMED_SECONDS = 30
@@ -27,13 +27,16 @@ class Training:
     def __init__(self, workload: Workload, settings: PeerSettings) -> None:
         self.workload, self.hardware = workload, Hardware.choose("cpu")
         self.batches, self._settings = self._endless(), settings
-        own = {"shrink.lr": settings.lr}
-        self.schedule = training_settings(
-            validate_as(ShrinkRecipe, own).shrink, workload.original, 1
+        preset = read_preset("transformer" if workload.loss is None else "convnet")
+        self.schedule = TrainingSettings(
+            optimizer="adamw",
+            lr=settings.lr,
+            weight_decay=0.01,
+            decay=preset["shrink.decay"],
+            clip_norm=preset.get("shrink.clip_norm"),
         )
-        self.teacher: PeerTeacher | None = None
-        if settings.distill:
-            self.teacher = PeerTeacher(workload, self.hardware, settings)
+        self.distillation: Step | None = None
+        self._rng = np.random.default_rng(0)
 
     def train(self, model: nn.Module, span: tuple[float, float], until: float) -> None:
         """With a new optimizer, up to the time `until`. The schedule covers all of `span`."""
@@ -44,6 +47,8 @@ class Training:
             while (now := perf_counter()) < until:
                 steps, progress = steps + 1, (now - start) / (end - start)
                 self.step(model, optimizer, self.batch(progress), self.rate(progress, steps))
+                if self.distillation and steps % _STEPS_BETWEEN_REVIEWS == 1:
+                    self.distillation.review()
 
     def rate(self, progress: float, steps: int) -> float:
         """A share of the peak. A new Adam has no statistics, so it warms up after each cut too."""
@@ -59,8 +64,8 @@ class Training:
     def step(self, model: nn.Module, optimizer: Optimizer, batch: Any, factor: float = 0) -> None:
         model.zero_grad()
         with self.hardware.autocast():
-            if self.teacher:
-                loss = self.teacher.loss(model, batch)
+            if self.distillation:
+                loss = self.distillation(self.distillation.prepare(batch, self._rng))
             else:
                 loss, _ = self.workload.forward(model, batch)
         loss.backward()

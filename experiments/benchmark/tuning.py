@@ -71,7 +71,7 @@ def tune_fastnas(comparison: Comparison, row: Row) -> None:
 def required_choice(comparison: Comparison, row: Row, key: str = "settings") -> dict[str, Any]:
     if key not in (choice := tuned(comparison, row) or {}):
         command = "tune --fastnas" if key == "fastnas" else "tune"
-        raise InputError(f"That peer has no settings for this row yet. Run `{command}` first.")
+        raise InputError(f"That peer has no settings for this model yet. Run `{command}` first.")
     return choice
 
 

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from torch import nn
-
-from supernet.tensors import Inputs
-from supernet.tracing.counting import dispatched_flops
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 Batches = Iterable[Any]
 """Of pairs `(images, labels)`, or of mappings for a Hugging Face model."""
@@ -42,14 +41,19 @@ class Workload:
         logits = model(batch[0])
         return self.loss(logits, batch[1]), logits
 
-    def example(self) -> Inputs:
+    def example(self) -> torch.Tensor:
         with torch.random.fork_rng(devices=[]):
             batch = next(iter(self.train))
-        return Inputs((inputs_of(batch)[:1],), {})
+        return inputs_of(batch)[:1]
 
+    @torch.no_grad()
     def flops(self, model: nn.Module) -> int:
-        """Multiply-adds for one example, by `torch.utils.flop_counter`."""
-        return dispatched_flops(model, self.example())
+        """Multiply-adds for one example, by torch's counter. It leaves `model` in eval mode."""
+        example = self.example()
+        # The counter cannot see into the CPU's fused attention.
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            model.eval()(example)
+        return counter.get_total_flops() // 2
 
     def budget(self, percent: float) -> int:
         scaled = self.flops(self.original) - self.exempt_flops

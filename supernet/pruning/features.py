@@ -1,7 +1,5 @@
 """A model's last features: what its last layer reads."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +11,7 @@ from torch.nn.modules.conv import _ConvNd
 from supernet.layout import Layout, Reader
 from supernet.pruning import Prunable
 from supernet.pruning.hooks import Reading, watching
-from supernet.pruning.importance import Probe
-from supernet.tensors import is_within
+from supernet.tensors import Inputs, is_within
 
 
 @dataclass(frozen=True)
@@ -24,17 +21,6 @@ class Features:
     layout: Layout
     """Of the model that they were found in."""
 
-    @contextmanager
-    def noted(self, model: nn.Module) -> Iterator[list[torch.Tensor]]:
-        """Yields a list that gets them in each pass, with their channels last."""
-        seen: list[torch.Tensor] = []
-
-        def note(layer: nn.Module, args: tuple[Any, ...]) -> None:
-            seen.extend(each.movedim(self.reader.dim, -1) for each in args[:1])
-
-        with model.get_submodule(self.layer).register_forward_pre_hook(note):
-            yield seen
-
     def kept_by(self, narrow: Layout) -> torch.Tensor:
         """The positions of the channels that a narrower model still has."""
         own, kept = (each.axes[self.reader.axis] for each in (self.layout, narrow))
@@ -42,7 +28,7 @@ class Features:
 
 
 @torch.no_grad()
-def last_features(net: Prunable, probe: Probe) -> Features | None:
+def last_features(net: Prunable, example: Inputs) -> Features | None:
     """None unless that layer is a plain one, runs once, and lies in no block that may go."""
     calls: list[tuple[str, Reader]] = []
 
@@ -51,7 +37,7 @@ def last_features(net: Prunable, probe: Probe) -> Features | None:
         return reading.result()
 
     with watching(net.model, net.width.layout, note):
-        probe.loss(net.model)
+        example.map(torch.clone).feed(net.model)
     if not calls or any(is_within(calls[-1][0], block.name) for block in net.depth.blocks):
         return None
     layer, reader = calls[-1]
