@@ -13,8 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 tp = pytest.importorskip("torch_pruning")
 
-from cafenet.recipes.reading import read_recipe, validate, validate_as  # noqa: E402
-from cafenet.recipes.schema import ShrinkRecipe  # noqa: E402
+from cafenet.recipes.reading import read_recipe, validate  # noqa: E402
 from examples.plain_training import fit  # noqa: E402
 from experiments.benchmark import publishing, table  # noqa: E402
 from experiments.benchmark.comparison import Comparison  # noqa: E402
@@ -162,7 +161,7 @@ def test_fastnas_meets_the_budget_and_knows_which_features_it_has_kept(workload)
 
 def test_every_variant_of_ours_has_valid_settings():
     for variant in VARIANTS.values():
-        validate_as(ShrinkRecipe, variant.settings)
+        validate(variant.settings, "shrink")
     for recipe, changes in RECIPES.values():
         validate(read_recipe(recipe) | changes)
 

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from cafenet.seeding import same_streams
 from cafenet.tasks.batch import Batch, Model
 from cafenet.tasks.task import Task
 
@@ -49,21 +48,6 @@ class PlainStep(Step):
 
     def __call__(self, batch: Batch) -> torch.Tensor:
         return self.task.forward(self.model, batch).loss
-
-
-@dataclass(frozen=True)
-class DistillingStep(PlainStep):
-    teacher: Model
-    share: float
-    temperature: float
-
-    def __call__(self, batch: Batch) -> torch.Tensor:
-        # A loss that draws noise must draw the same for both.
-        with torch.no_grad(), same_streams():
-            taught = self.task.forward(self.teacher, batch)
-        loss, outputs = self.task.forward(self.model, batch)
-        imitation = self.task.distillation_loss(outputs, taught.outputs, batch, self.temperature)
-        return self.share * imitation + (1 - self.share) * loss
 
 
 @contextmanager

@@ -332,7 +332,7 @@ def _manifest(
         "budget": recipe.budget and budget_identity(recipe.budget, base),
         "loss": own.loss and describe(own.loss),
         "metric": None if own.metric is None else describe(own.metric),
-        "optimizer": own.optimizer and checked_optimizer(own.optimizer, task.model),
+        **(checked_optimizer(own.optimizer, task.model) if own.optimizer else {"optimizer": None}),
     }
     if "calibration data" in request.manifest.get("identity", {}):
         identity["calibration data"] = task.released_data_digest(bool(recipe.shrink.epochs))

@@ -116,8 +116,8 @@ def _predicts_tokens(model: nn.Module, task: Task) -> bool:
     return logits.ndim > 2 and logits.shape[dim] in sizes
 
 
-def checked_optimizer(factory: OptimizerFactory, model: nn.Module) -> str:
-    """Its class and its options, by which a run knows it."""
+def checked_optimizer(factory: OptimizerFactory, model: nn.Module) -> dict[str, str]:
+    """Its class, its numbers and its flags, by which a run knows it."""
     parameters = [each for each in model.parameters() if each.requires_grad]
     form = (
         "optimizer must be a function such as lambda parameters: torch.optim.SGD(parameters, 0.01)"
@@ -133,8 +133,13 @@ def checked_optimizer(factory: OptimizerFactory, model: nn.Module) -> str:
         )
     with as_input_error(f"{type(optimizer).__name__}.step() cannot be called as it is", TypeError):
         inspect.signature(optimizer.step).bind()
-    options = [
-        {key: value for key, value in group.items() if isinstance(value, float | tuple)}
-        for group in optimizer.param_groups
-    ]
-    return f"{type(optimizer).__name__}{options}"
+    numbers, flags = (
+        [
+            {key: value for key, value in group.items() if isinstance(value, kinds)}
+            for group in optimizer.param_groups
+        ]
+        for kinds in (float | tuple, int | str)
+    )
+    # A flag that is off may be one that another release of torch does not have.
+    raised = [{key: value for key, value in group.items() if value} for group in flags]
+    return {"optimizer": f"{type(optimizer).__name__}{numbers}", "optimizer's flags": str(raised)}

@@ -13,6 +13,7 @@ from torch import nn
 from cafenet.engine.distributed import Ranks
 from cafenet.engine.hardware import Runtime
 from cafenet.engine.steps import Step
+from cafenet.methods.distillation import output_error
 from cafenet.recipes.schema import SupernetSettings
 from cafenet.tasks.batch import Batch
 from cafenet.tasks.task import Task
@@ -40,7 +41,8 @@ def supernet_step(
 
     def imitation(model: nn.Module, taught: tuple[Batch, Any]) -> torch.Tensor:
         batch, targets = taught
-        return task.distillation_loss(task.forward(model, batch).outputs, targets, batch, 1.0)
+        loss, result = task.forward(model, batch)
+        return output_error(result, targets, loss, batch, task.outputs, 1.0)
 
     kind = MaskedStep if settings.step == "masked" else MinMinStep
     ranks, at_random = runtime.ranks, settings.pattern == "random"

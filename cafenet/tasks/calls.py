@@ -102,8 +102,7 @@ class Caller:
             return _zero_without_labels(
                 self.batch_loss(partial(route, model), cloned(batch)), batch
             )
-        forward = model.forward  # With any route that it has already.
-        with routed(model, lambda _, /, *args, **kwargs: route(forward, *args, **kwargs)):
+        with routed(model, route):
             return _zero_without_labels(self.batch_loss(model, cloned(batch)), batch)
 
     def _loss_of(self, result: Any, batch: Batch) -> torch.Tensor:

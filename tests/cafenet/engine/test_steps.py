@@ -8,7 +8,6 @@ from cafenet.engine.distributed import Ranks
 from cafenet.engine.hardware import Hardware, Runtime
 from cafenet.engine.muon import orthogonalised
 from cafenet.engine.optimizer import Optimizer, rate_factor
-from cafenet.engine.steps import DistillingStep
 from cafenet.methods.budgets import resolve_budget
 from cafenet.methods.supernet_steps import MaskedStep, MinMinStep, supernet_step
 from cafenet.methods.supernet_training import width_sampler
@@ -128,18 +127,6 @@ def test_the_rate_warms_up_and_decays():
     steps = (0, 1, 2, 4, 6)
     assert [rate_factor(step, 10, linear) for step in steps] == [0.5, 1, 1, 0.75, 0.5]
     assert rate_factor(4, 10, cosine) == pytest.approx(0.8536, abs=1e-4)
-
-
-def test_distillation_costs_nothing_only_for_a_copy_of_the_teacher():
-    images, labels, _ = batch_and_net()
-    teacher, stranger = chain(3, 8), chain(3, 8)
-    same, other = (
-        DistillingStep(student, image_task(images, labels), teacher, 1.0, 2.0)(
-            (images, labels)
-        ).item()
-        for student in (teacher, stranger)
-    )
-    assert abs(same) < 1e-6 < 1e-3 < other
 
 
 def test_a_layer_may_get_its_first_gradient_late():

@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 from typing import get_args
 
 import pytest
@@ -158,3 +159,10 @@ def test_after_a_mild_cut_with_training_blocks_count_more_and_unmeasured_channel
     )
     untrained = settings.model_copy(update={"epochs": 0})
     assert saliency_weights(untrained, 0.6) == {"depth": 0.1, UNMEASURED: 1}
+
+
+def test_an_optimizer_with_another_flag_does_not_continue_a_run():
+    model, sgd = mlp(8, 32, 3), partial(torch.optim.SGD, lr=0.01, momentum=0.9)
+    shrink(model, blobs(32), optimizer=sgd, out="run")
+    with pytest.raises(InputError, match="nesterov"):
+        shrink(model, blobs(32), optimizer=partial(sgd, nesterov=True), out="run")
