@@ -4,7 +4,7 @@ torch's own takes only matrices and always computes in bf16, which many CPUs emu
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,10 +21,22 @@ class Muon(torch.optim.Optimizer):
     """If `is_relative`, the rate is a share of each kernel's size, which varies once trained."""
 
     def __init__(
-        self, kernels: Iterable[nn.Parameter], lr: float, is_relative: bool = False
+        self, kernels: Sequence[nn.Parameter], lr: float, is_relative: bool = False
     ) -> None:
         super().__init__(kernels, {"lr": lr})
         self._is_relative = is_relative
+        alike: dict[tuple[Any, ...], list[nn.Parameter]] = defaultdict(list)
+        for kernel in kernels:
+            shape = sorted(kernel.flatten(1).shape)
+            # A GPU waits for launches, so there zeros pad like shapes to one.
+            padded = (1 << (size - 1).bit_length() for size in shape)
+            alike[kernel.dtype, *(shape if kernel.is_cpu else padded)].append(kernel)
+        self._batches = [_Batch(members, key[1:]) for key, members in alike.items()]
+        self._places = {
+            kernel: place
+            for batch in self._batches
+            for kernel, place in zip(batch.kernels, batch.places, strict=True)
+        }
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -37,42 +49,38 @@ class Muon(torch.optim.Optimizer):
                 self.state[kernel]["momentum"] = torch.zeros_like(kernel)
         gradients = [kernel.grad for kernel in kernels]
         momenta = [self.state[kernel]["momentum"] for kernel in kernels]
+        places = [self._places[kernel] for kernel in kernels]
         torch._foreach_mul_(momenta, _MOMENTUM)
         torch._foreach_add_(momenta, gradients)
-        updates = [
-            update.movedim(1, -1)
-            for update in torch._foreach_add(gradients, momenta, alpha=_MOMENTUM)
-        ]
-        matrices = orthogonalised([update.flatten(1) for update in updates])
-        for kernel, update, matrix in zip(kernels, updates, matrices, strict=True):
-            if self._is_relative:
-                matrix *= (kernel.norm() / min(matrix.shape) ** 0.5).clamp(min=_LEAST_SIZE)
-            kernel.add_(matrix.reshape(update.shape).movedim(-1, 1), alpha=-group["lr"])
+        torch._foreach_copy_(places, torch._foreach_add(gradients, momenta, alpha=_MOMENTUM))
+        for batch in self._batches:
+            rates = group["lr"] * batch.sizes() if self._is_relative else group["lr"]
+            torch.mul(orthogonalised(batch.matrices), rates, out=batch.matrices)
+        torch._foreach_sub_(kernels, places)
 
 
-def orthogonalised(matrices: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """In batches of one shape. A GPU waits for launches, so there zeros pad like shapes to one."""
-    wide = [each.T if each.shape[0] > each.shape[1] else each for each in matrices]
-    alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
-    for index, matrix in enumerate(wide):
-        padded = tuple(1 << (size - 1).bit_length() for size in matrix.shape)
-        alike[tuple(matrix.shape) if matrix.is_cpu else padded].append(index)
-    for shape, indices in alike.items():
-        batch = wide[indices[0]].new_zeros(len(indices), *shape)
-        places = [
-            slot[: wide[index].shape[0], : wide[index].shape[1]]
-            for slot, index in zip(batch, indices, strict=True)
-        ]
-        for place, index in zip(places, indices, strict=True):
-            wide[index] = place.copy_(wide[index])
-        batch.copy_(_newton_schulz(batch))
-    return [
-        done.T if each.shape[0] > each.shape[1] else done
-        for each, done in zip(matrices, wide, strict=True)
-    ]
+class _Batch:
+    """Room for the updates of `kernels`, each as a matrix of `shape`, which is wide."""
+
+    def __init__(self, kernels: list[nn.Parameter], shape: tuple[int, ...]) -> None:
+        self.kernels, self.matrices = kernels, kernels[0].new_zeros(len(kernels), *shape)
+        self.places = []
+        """Views of the matrices, in the kernels' shapes."""
+        for kernel, matrix in zip(kernels, self.matrices, strict=True):
+            outputs, inputs = kernel.flatten(1).shape
+            corner = (matrix.T if outputs > inputs else matrix)[:outputs, :inputs]
+            self.places.append(corner.view(kernel.movedim(1, -1).shape).movedim(-1, 1))
+        ranks = [min(kernel.flatten(1).shape) for kernel in kernels]
+        self._roots = self.matrices.new_tensor(ranks).sqrt()
+
+    def sizes(self) -> torch.Tensor:
+        """A typical singular value of each kernel."""
+        sizes = torch.stack(torch._foreach_norm(list(self.kernels))) / self._roots
+        return sizes.clamp(min=_LEAST_SIZE).view(-1, 1, 1)
 
 
-def _newton_schulz(batch: torch.Tensor) -> torch.Tensor:
+def orthogonalised(batch: torch.Tensor) -> torch.Tensor:
+    """Wide matrices with the same singular vectors, and singular values near 1."""
     linear, cubic, quintic = _NEWTON_SCHULZ
     batch = batch / (torch.linalg.matrix_norm(batch, keepdim=True) + 1e-7)
     for _ in range(_NEWTON_SCHULZ_STEPS):

@@ -12,6 +12,9 @@ from cafenet.errors import InputError
 ENDLESS = sys.maxsize
 """The steps of a training whose data has no known length."""
 
+# torch.compile takes up to a minute, and then saves about a sixth of each captured step.
+_LONG_STEPS = 30_000
+_LONG_SECONDS = 600
 _TIMED_LENGTH = 1000
 _MOST_STEPS_BETWEEN_FITS = 20
 _SECONDS_BETWEEN_FITS = 2.0
@@ -28,6 +31,10 @@ class Schedule:
     @property
     def is_over(self) -> bool:
         return self.position >= self.length
+
+    def is_long(self, until: float) -> bool:
+        """Whether the steps up to there repay being compiled."""
+        return until - self.position >= _LONG_STEPS
 
     def start(self) -> None:
         """Steps follow, after a pause or for the first time."""
@@ -71,8 +78,14 @@ class TimedSchedule(Schedule):
         self._countdown, self._reserved, self._ranks = countdown, reserved, ranks
         self._allowed = self._to_go = steps
 
+    def is_long(self, until: float) -> bool:
+        share = (until - self.position) / (self.length - self.position)
+        seconds = share * (self._countdown.left() - self._reserved())
+        return seconds >= _LONG_SECONDS and share * self._allowed >= _LONG_STEPS
+
     def start(self) -> None:
-        self._since, self._timed, self._next_fit = time.perf_counter(), 0, 1
+        self._timed, self._next_fit = 0, 1
+        self._last_fit = time.perf_counter(), 0
 
     def advance(self) -> None:
         self._timed += 1
@@ -99,7 +112,9 @@ class TimedSchedule(Schedule):
 
     def _fitted(self) -> tuple[int, int]:
         """The steps to go, the one just taken included; and those until the next fit."""
-        per_step = max(1e-9, time.perf_counter() - self._since) / self._timed
+        # Only the latest steps count, since the first ones build kernels and graphs.
+        (since, timed), self._last_fit = self._last_fit, (time.perf_counter(), self._timed)
+        per_step = max(1e-9, self._last_fit[0] - since) / (self._timed - timed)
         fitting = round(max(0, self._countdown.left() - self._reserved()) / per_step)
         to_go = min(self._allowed, 1 + fitting)
         most = min(_MOST_STEPS_BETWEEN_FITS, _SECONDS_BETWEEN_FITS / per_step, self._timed)

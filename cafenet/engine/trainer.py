@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from statistics import fmean
 from typing import Any
@@ -15,7 +15,8 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from cafenet.engine.hardware import Runtime
+from cafenet.engine.capture import Captured, Function
+from cafenet.engine.hardware import Hardware, Runtime
 from cafenet.engine.optimizer import CutState, Optimizer, rate_factor
 from cafenet.engine.schedule import ENDLESS, Schedule
 from cafenet.engine.steps import Step, without_dropout
@@ -26,6 +27,7 @@ from cafenet.recipes.schema import TrainingSettings
 from cafenet.seeding import derive_seed, seeded
 from cafenet.tasks.batch import Batch
 from cafenet.tasks.task import Task
+from supernet.tensors import tensors_in
 
 # Reading a loss waits for the device, so it is done seldom.
 _STEPS_BETWEEN_REVIEWS = 20
@@ -44,6 +46,32 @@ class _Epoch:
     """The next step's batches. They are fetched while the device works on this one's."""
     losses: list[float] = field(default_factory=list)
     started: float = field(default_factory=time.perf_counter)
+
+
+@dataclass(frozen=True)
+class _Passes:
+    """What a graph holds: the forward and backward passes of one step, and perhaps its update."""
+
+    step: Function
+    optimizer: Optimizer
+    hardware: Hardware
+    scaler: torch.amp.GradScaler | None
+    updates: bool = False
+
+    def __call__(self, batches: list[Any]) -> tuple[torch.Tensor, list[Any] | None]:
+        """The mean loss, and unless it `updates`, the gradients."""
+        self.optimizer.clear_gradients()
+        losses = []
+        for prepared in batches:
+            with self.hardware.autocast():
+                loss = self.step(prepared) / len(batches)
+            (self.scaler.scale(loss) if self.scaler else loss).backward()
+            losses.append(loss.detach())
+        total = sum(losses[1:], losses[0])
+        if not self.updates:
+            return total, [each.grad for each in self.optimizer.parameters]
+        self.optimizer.step()
+        return total, None
 
 
 class Trainer:
@@ -66,6 +94,9 @@ class Trainer:
         self._runtime, self._writer, self._new_optimizer = runtime, writer, new_optimizer
         self._epochs_without_dropout = epochs_without_dropout
         self._shard = (runtime.ranks.rank, runtime.ranks.size)
+        hardware = runtime.hardware
+        self._scaler = torch.amp.GradScaler(hardware.device.type) if hardware.scales_loss else None
+        self._passes: Function | None = None
         self._adopt(model)
         batches = task.batches_per_epoch(runtime.ranks.size)
         self._per_epoch = None if batches is None else -(-batches // settings.accumulate)
@@ -91,8 +122,13 @@ class Trainer:
         bar = self._runtime.progress.task(title, schedule.length, int(schedule.position))
         with self._runtime.hardware.training(self._model), torch.enable_grad(), bar as advance:
             schedule.start()
+            was_early = None
             while schedule.position < until:
                 epoch = self._epoch = self._epoch or self._new_epoch()
+                if (is_early := epoch.number < self._epochs_without_dropout) != was_early:
+                    self._passes, was_early = self._captured(step, until), is_early
+                elif isinstance(self._passes, Captured):
+                    self._passes.audit()  # A loader or a loss may have been told of the epoch.
                 is_open = self._per_epoch is None
                 due = self._saved_at + _SHARE_BETWEEN_CHECKPOINTS * schedule.length
                 self._take_steps(step, epoch, min(until, due) if is_open else until, advance)
@@ -100,22 +136,24 @@ class Trainer:
                     self._end_epoch(step, epoch)
                 elif is_open and schedule.position >= due:
                     self._save(step, epoch)
+        self._passes = None
 
     def take_step(self, step: Step, batches: Sequence[Batch], rng: np.random.Generator) -> Any:
         """One update from the mean gradient of `batches`. Returns their mean loss."""
-        schedule, total = self.schedule, 0.0
+        schedule, optimizer = self.schedule, self._optimizer
         for module in self._follow_progress:
             module.set_training_progress(schedule.position / schedule.length)
-        for batch in batches:
-            with self._runtime.hardware.autocast():
-                loss = step(step.prepare(batch, rng)) / len(batches)
-            loss.backward()
-            total = total + loss.detach()
-        self._runtime.ranks.average_gradients(list(self._model.parameters()))
-        self._optimizer.step(rate_factor(schedule.position, schedule.length, self._settings))
+        optimizer.set_rate(rate_factor(schedule.position, schedule.length, self._settings))
+        passes = self._passes or _Passes(step, optimizer, self._runtime.hardware, self._scaler)
+        loss, gradients = passes([step.prepare(batch, rng) for batch in batches])
+        if gradients is not None:
+            for parameter, gradient in zip(optimizer.parameters, gradients, strict=True):
+                parameter.grad = gradient
+            self._runtime.ranks.average_gradients(optimizer.parameters)
+            optimizer.step(self._scaler)
         schedule.advance()
         self.steps_done += 1
-        return total
+        return loss
 
     def follow(self, narrow: nn.Module, cut: CutState) -> None:
         """Go on with the narrower model. What the optimizer has gathered is cut alike."""
@@ -140,6 +178,17 @@ class Trainer:
             each for each in model.modules() if hasattr(each, "set_training_progress")
         ]
 
+    def _captured(self, step: Step, until: int) -> Function:
+        """Other ranks, a user's optimizer and a scaler need the host before the update."""
+        runtime, optimizer = self._runtime, self._optimizer
+        updates = runtime.ranks.size == 1 and optimizer.is_own and not self._scaler
+        passes, compiled = _Passes(step, optimizer, runtime.hardware, self._scaler, updates), None
+        if runtime.hardware.captures and self.schedule.is_long(until):
+            # With torch's own draws, so that it can be checked against the plain step.
+            fast = torch.compile(step.__call__, dynamic=False, options={"fallback_random": True})
+            compiled = replace(passes, step=fast)
+        return runtime.captured(passes, f"The step of {self._name}", compiled)
+
     def _new_epoch(self) -> _Epoch:
         number = self._epochs_done
         batches = self._task.training_batches(self._seed, number, self._shard)
@@ -152,12 +201,16 @@ class Trainer:
         with (
             seeded(self._seed, epoch.number, self._shard, *([first] if first else [])),
             without_dropout(self._model) if is_early else nullcontext(),
+            self._optimizer.training(),
         ):
             epoch.upcoming = epoch.upcoming or self._fetched(epoch)
             if not epoch.upcoming:
                 raise InputError(f"A rank gets no batch of `train` in epoch {epoch.number + 1}.")
             while epoch.upcoming and schedule.position < until:
-                unread.append(self.take_step(step, epoch.upcoming, epoch.rng))
+                sums = [
+                    each.sum() for each in tensors_in(epoch.upcoming) if each.is_floating_point()
+                ]
+                unread.append((self.take_step(step, epoch.upcoming, epoch.rng), sums))
                 epoch.upcoming = [] if schedule.is_over else self._fetched(epoch)
                 is_last = not epoch.upcoming or schedule.position >= until
                 if is_last or not status or len(unread) == _STEPS_BETWEEN_REVIEWS:
@@ -170,13 +223,20 @@ class Trainer:
         # All ranks must take as many steps, though their streams may differ in length.
         return batches[: min(self._runtime.ranks.gathered(len(batches)))]
 
-    def _review(self, step: Step, epoch: _Epoch, unread: list[torch.Tensor]) -> str:
-        """All that needs a value from the device. Returns a status to show."""
-        losses = self._runtime.ranks.mean(torch.stack(unread).flatten()).tolist()
-        for steps_ago, loss in zip(range(len(losses) - 1, -1, -1), losses, strict=True):
+    def _review(self, step: Step, epoch: _Epoch, unread: list[tuple[Any, list[Any]]]) -> str:
+        """Read the steps' losses. Each comes with its batch's sums, which tell of a NaN there."""
+        ranks = self._runtime.ranks
+        losses = ranks.mean(torch.stack([loss for loss, _ in unread])).flatten().tolist()
+        for index, (loss, (_, sums)) in enumerate(zip(losses, unread, strict=True)):
             epoch.losses.append(loss)
-            if not math.isfinite(loss):
-                raise self._diverged("The loss", self.steps_done - steps_ago, epoch)
+            if math.isfinite(loss):
+                continue
+            if not all(ranks.gathered(all(each.isfinite() for each in sums))):
+                raise InputError(
+                    f"`train` holds a NaN or an infinite value in step {len(epoch.losses)} of "
+                    f"epoch {epoch.number + 1}, and so does that step's loss. Mend or drop it."
+                )
+            raise self._diverged("The loss", self.steps_done - len(losses) + index + 1, epoch)
         step.review()
         self._runtime.hardware.trim_caches()
         return f"epoch {epoch.number + 1}, loss {fmean(epoch.losses[-1000:]):.3f}"
@@ -222,7 +282,7 @@ class Trainer:
             self.steps_done = int(parts["pace"].get("steps", (self._per_epoch or 0) * epochs))
             self.schedule.restore(self.steps_done, parts["pace"])
 
-    def _diverged(self, what: str, step: int, epoch: _Epoch) -> Exception:
+    def _diverged(self, what: str, step: int, epoch: _Epoch) -> TrainingDiverged:
         is_kept = epoch.number and self._writer
         kept = f"The checkpoint of epoch {epoch.number} is kept. " if is_kept else ""
         return TrainingDiverged(

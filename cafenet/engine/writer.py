@@ -52,6 +52,7 @@ class RunWriter:
         self.path, self._folder, self.ranks = folder.path, folder, ranks
         self._lock = FileLock(folder.path / LOCK)
         self._tensorboard: Any = None
+        self._open_tensorboard: Any = None
 
     @_on_leader
     def read(self, reader: Callable[[RunFolder], T]) -> T:

@@ -69,7 +69,8 @@ class Training:
             else:
                 loss, _ = self.workload.forward(model, batch)
         loss.backward()
-        optimizer.step(factor)
+        optimizer.set_rate(factor)
+        optimizer.step()
 
     def _endless(self) -> Iterator[Any]:
         while True:

@@ -71,3 +71,35 @@ def test_quick_products_unfuse_only_short_attention(tokens, is_fused):
     assert ("Flash" in quick.grad_fn.name()) == is_fused
     exact = (query @ query.mT / 8**0.5).softmax(-1) @ query
     torch.testing.assert_close(quick, exact, rtol=0.05, atol=0.05)
+
+
+def test_rounded_products_leave_the_precision_flags_readable_and_inherited(monkeypatch):
+    products = (torch.backends.mkldnn.matmul, torch.backends.cuda.matmul)
+    with Hardware(torch.device("cpu"), bf16=True).bf16_matmul():
+        assert torch.get_float32_matmul_precision() == "medium"
+    assert torch.get_float32_matmul_precision() == "highest"
+    with monkeypatch.context() as flags:
+        flags.setattr(torch.backends, "fp32_precision", "tf32")
+        with Hardware(torch.device("cpu"), bf16=True).bf16_matmul():
+            pass
+        assert [each.fp32_precision for each in products] == ["tf32", "tf32"]
+    assert [each.fp32_precision for each in products] == ["none", "none"]
+
+
+@pytest.mark.parametrize(
+    ("input_shift", "output_shift", "is_free", "bf16"),
+    [(0, 0, True, True), (2000, 0, True, False), (0, 2000, True, False), (2000, 0, False, True)],
+)
+def test_auto_leaves_bf16_where_three_digits_are_too_few(input_shift, output_shift, is_free, bf16):
+    layer, inputs = nn.Linear(4, 1), torch.randn(64, 4)
+    nn.init.constant_(layer.bias, output_shift)
+    inputs[:, 0] += input_shift
+    targets = layer(inputs).detach() + 0.1 * torch.randn(64, 1)
+
+    def loss(model):
+        return nn.functional.mse_loss(model(inputs).float(), targets)
+
+    hardware = Hardware(torch.device("cpu"), bf16=True, is_precision_free=is_free)
+    # The inputs must tell by themselves, since an untrained model's loss would not.
+    suited = hardware.suited_to(layer, Inputs.of(inputs), None if input_shift else loss)
+    assert suited.bf16 == bf16

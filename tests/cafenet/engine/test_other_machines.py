@@ -125,7 +125,7 @@ def test_cudnn_does_not_pack_the_slices_of_a_recurrent_layer(packed):
 def test_depthwise_models_train_channels_first_on_cuda(
     monkeypatch, device, groups, is_channels_last
 ):
-    monkeypatch.setattr(Hardware, "_trains", lambda *arguments: True)
+    monkeypatch.setattr(Hardware, "_tried", lambda hardware, *rest: hardware)
     model, images = nn.Conv2d(8, 8, 3, groups=groups), Inputs.of(torch.randn(2, 8, 4, 4))
     suited = Hardware(torch.device(device), bf16=True).suited_to(model, images)
     assert (suited.memory_format == torch.channels_last, suited.bf16) == (is_channels_last, True)

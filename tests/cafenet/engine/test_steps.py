@@ -6,7 +6,7 @@ import torch.nn.functional as F
 import cafenet
 from cafenet.engine.distributed import Ranks
 from cafenet.engine.hardware import Hardware, Runtime
-from cafenet.engine.muon import orthogonalised
+from cafenet.engine.muon import Muon
 from cafenet.engine.optimizer import Optimizer, rate_factor
 from cafenet.methods.budgets import resolve_budget
 from cafenet.methods.supernet_steps import MaskedStep, MinMinStep, supernet_step
@@ -79,8 +79,13 @@ def test_in_a_sandwich_only_the_widest_network_sees_the_labels():
 
 
 def test_muon_evens_out_the_singular_values_of_each_matrix():
-    matrices = [torch.randn(shape) * 10**k for k, shape in enumerate([(4, 30), (30, 4), (5, 40)])]
-    for matrix, result in zip(matrices, orthogonalised(matrices), strict=True):
+    shapes = [(4, 10, 3), (30, 2, 2), (4, 10, 3), (5, 10, 2, 2)]
+    kernels = [torch.zeros(shape, requires_grad=True) for shape in shapes]
+    for power, kernel in enumerate(kernels):
+        kernel.grad = torch.randn_like(kernel) * 10**power
+    Muon(kernels, lr=1).step()
+    for kernel in kernels:
+        matrix, result = kernel.grad.flatten(1), -kernel.detach().flatten(1)
         left, _, right = torch.linalg.svd(matrix, full_matrices=False)
         values = left.T @ result @ right.T
         torch.testing.assert_close(values, values.diag().diag(), atol=1e-4, rtol=0)
@@ -117,7 +122,7 @@ def test_unused_channels_decay_only_on_request(optimizer, decay_unused):
     weight = net.model[0][0].weight
     before = weight.detach().clone()
     F.cross_entropy(net(images, WIDTHS), labels).backward()
-    Optimizer(net, TrainingSettings(optimizer=optimizer), decay_unused).step(1.0)
+    Optimizer(net, TrainingSettings(optimizer=optimizer), decay_unused).step()
     assert not torch.equal(weight[:24], before[:24])
     assert (weight[24:].norm() < before[24:].norm()) == decay_unused
 
@@ -135,7 +140,7 @@ def test_a_layer_may_get_its_first_gradient_late():
     start = layers[1].weight.detach().clone()
     for used in (layers[:1], layers):
         sum(layer(torch.ones(2)).sum() for layer in used).backward()
-        optimizer.step(1.0)
+        optimizer.step()
     # Nesterov's first step on a gradient of 1, at a rate of 0.1 and a momentum of 0.9.
     torch.testing.assert_close(layers[1].weight, start - 0.19)
 
