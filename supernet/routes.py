@@ -5,7 +5,8 @@ Unlike a hook, a route also takes direct calls of `forward`, and may skip the mo
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial, reduce
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -14,49 +15,50 @@ Route = Callable[..., Any]
 """Takes the `forward` that it stands before, and then the arguments of the call."""
 
 
+@dataclass(frozen=True)
 class _Router:
-    """A module's `forward` for as long as it has a route."""
+    """A module's `forward` while it has routes. One that was taken earlier keeps those it had."""
 
-    def __init__(self, module: nn.Module) -> None:
-        # Under this name, `inspect.signature` finds the module's own arguments.
-        self.__wrapped__, self.was_wrapped = module.forward, "forward" in vars(module)
-        self.lasting: Route | None = None
-        self.nested: list[Route] = []
+    __wrapped__: Callable[..., Any]
+    """The module's own. Under this name, `inspect.signature` finds it."""
+    was_wrapped: bool
+    lasting: Route | None = None
+    nested: tuple[Route, ...] = ()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        routes = filter(None, [self.lasting, *self.nested])
-        forward = reduce(lambda inner, route: partial(route, inner), routes, self.__wrapped__)
+        forward = self.__wrapped__
+        for route in filter(None, [self.lasting, *self.nested]):
+            forward = partial(route, forward)
         return forward(*args, **kwargs)
 
 
 @contextmanager
 def routed(module: nn.Module, route: Route) -> Iterator[None]:
     """Within the block, calls take `route`, and from there the routes that the module had."""
-    router = _router(module)
-    router.nested.append(route)
+    before = _router(module)
+    _install(module, replace(before, nested=(*before.nested, route)))
     try:
         yield
     finally:
-        router.nested.pop()
-        _release(module, router)
+        _install(module, before)
 
 
 def set_route(module: nn.Module, route: Route | None) -> Route | None:
     """Its one lasting route, which comes last. Returns the one that it replaces."""
-    router = _router(module)
-    before, router.lasting = router.lasting, route
-    _release(module, router)
-    return before
+    before = _router(module)
+    _install(module, replace(before, lasting=route))
+    return before.lasting
 
 
 def _router(module: nn.Module) -> _Router:
-    if not isinstance(vars(module).get("forward"), _Router):
-        vars(module)["forward"] = _Router(module)
-    return vars(module)["forward"]
+    forward = module.forward
+    return forward if isinstance(forward, _Router) else _Router(forward, "forward" in vars(module))
 
 
-def _release(module: nn.Module, router: _Router) -> None:
-    if not (router.lasting or router.nested):
-        del vars(module)["forward"]
-        if router.was_wrapped:
-            vars(module)["forward"] = router.__wrapped__
+def _install(module: nn.Module, router: _Router) -> None:
+    if router.lasting or router.nested:
+        vars(module)["forward"] = router
+    elif router.was_wrapped:
+        vars(module)["forward"] = router.__wrapped__
+    else:
+        vars(module).pop("forward", None)
