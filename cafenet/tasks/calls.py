@@ -96,14 +96,14 @@ class Caller:
 
     def loss_through(self, route: Route, model: Model, batch: Batch) -> torch.Tensor:
         """The loss, with `route(forward, ...)` in place of each call of the model."""
-        if not (self.batch_loss and isinstance(model, nn.Module)):
-            if not self.batch_loss:
-                return self.forward(partial(route, model), batch).loss
-            return _zero_without_labels(
-                self.batch_loss(partial(route, model), cloned(batch)), batch
-            )
-        with routed(model, route):
-            return _zero_without_labels(self.batch_loss(model, cloned(batch)), batch)
+        if not self.batch_loss:
+            return self.forward(partial(route, model), batch).loss
+        if not isinstance(model, nn.Module):
+            loss = self.batch_loss(partial(route, model), cloned(batch))
+        else:
+            with routed(model, route):
+                loss = self.batch_loss(model, cloned(batch))
+        return _zero_without_labels(loss, batch)
 
     def _loss_of(self, result: Any, batch: Batch) -> torch.Tensor:
         labels, outputs = labels_of(batch), self.outputs

@@ -39,6 +39,7 @@ __all__ = [
 ]
 
 _BATCHES_TRIED_IN_A_HURRY = 4
+_LEAST_READING_SECONDS = 0.5
 _PROJECTIONS = 4
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -69,7 +70,9 @@ def dry_run(
     """`given` has the user's functions. `deadline` (a `perf_counter`) ends the calibration."""
     given.check()
     _check_model(model, trains)
-    _prepare_loaders(train, val, None if trains else calibration_examples or 1, deadline)
+    # Trying the model takes as long for any number of batches, so it does not use up their time.
+    seconds = deadline and max(deadline - time.perf_counter(), _LEAST_READING_SECONDS)
+    _prepare_loaders(train, val, None if trains else calibration_examples or 1, seconds)
     if _is_sharded(val, ranks) and not given.evaluate:
         raise InputError(
             "The ranks get different batches of `val`, so none would measure the whole set. Give "
@@ -84,7 +87,7 @@ def dry_run(
     example = caller.inputs(own, first)
     _check_batch_dimension(example, labels_of(first))
     count = math.ceil((calibration_examples or 1) / example.batch_size())
-    calibration = Calibration(train, count, seed, deadline)
+    calibration = Calibration(train, count, seed, seconds and time.perf_counter() + seconds)
     caller, loss = _tried_on_more(caller, own, calibration)
     # Each rank has had other batches to judge by.
     caller = replace(caller, outputs=ranks.gathered(caller.outputs)[0])
@@ -144,14 +147,13 @@ def _check_model(model: nn.Module, trains: bool) -> None:
 
 
 def _prepare_loaders(
-    train: Loader, val: Loader, enough_examples: int | None, deadline: float | None
+    train: Loader, val: Loader, enough_examples: int | None, seconds: float | None
 ) -> None:
     now = time.perf_counter()
-    allowed = None if deadline is None else max(deadline - now, 0.5)
     if train.is_one_shot:
-        train.hold(enough_examples, allowed and now + allowed / 2)
+        train.hold(enough_examples, seconds and now + seconds)
     # It is read at least twice, so a `val` that takes so long could never keep the time limit.
-    too_late = allowed and now + 4 * allowed
+    too_late = seconds and now + 8 * seconds
     if val.is_one_shot:
         val.hold(deadline=too_late, whole=True)
     elif too_late and val.stated_length is None:
@@ -422,7 +424,7 @@ def _by_shapes(
     index = fitting_index(arrays, labels, [stated] if stated < len(arrays) else [])
     if "kind" in facts:
         return outputs if index == stated else replace(outputs, index=index, in_eval_mode=())
-    dims = facts.get("class_dims") or (class_dims(arrays[index], labels) if arrays else ())
+    dims: Any = facts.get("class_dims") or (class_dims(arrays[index], labels) if arrays else ())
     if not dims or not torch.is_tensor(labels):
         return replace(outputs, kind="values" if arrays else "none", index=index)
     tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None

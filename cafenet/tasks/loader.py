@@ -5,7 +5,7 @@ import random
 import sys
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from itertools import chain, count, islice, pairwise
@@ -158,7 +158,8 @@ class Loader:
             with torch.cuda.stream(side):
                 return self._moved(batch), side.record_event()
 
-        for (batch, arrival), _ in pairwise(chain(map(started, batches), [(None, None)])):
+        last: Any = None
+        for (batch, arrival), _ in pairwise(chain(map(started, batches), [last])):
             main.wait_event(arrival)
             for tensor in tensors_in(batch):
                 if tensor.layout == torch.strided:
@@ -304,10 +305,11 @@ class Loader:
             return list(map(self._moved, list(by_shape.values())[-_MOST_ODD_BATCHES:]))
         if not sources.is_indexable(source) or source.drop_last or not source.batch_size:
             return []
-        if not isinstance(source.sampler, Sized) or len(source.sampler) % source.batch_size != 1:
+        sampler: Any = source.sampler
+        if not hasattr(sampler, "__len__") or len(sampler) % source.batch_size != 1:
             return []
         with self._reading(), seeded(0):
-            first, workers = next(iter(source.sampler)), min(1, source.num_workers)
+            first, workers = next(iter(sampler)), min(1, source.num_workers)
             alone = sources.loader_like(source, sampler=[first], num_workers=workers)
             return list(map(self._moved, alone))
 

@@ -1,5 +1,6 @@
 """Measure what a model's outputs mean to its loss, by the gradients that they get from it."""
 
+import pickle
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
@@ -45,22 +46,13 @@ class _Trial:
 def fitted_caller(caller: Caller, model: nn.Module, batch: Batch, trains: bool) -> Caller:
     """With all that one batch can tell. Every parameter of `model` must require a gradient."""
     try:
-        in_eval = _tried(caller, model, batch)
+        in_eval = _tried_in_eval_mode(caller, model, batch)
     except InputError as error:
-        # torch's losses take no mapping, and a detector returns its losses only in train mode.
+        # A detector returns its losses only in train mode.
         try:
-            in_eval = (
-                _tried(replace(caller, loss_takes_prediction=True), model, batch)
-                if caller.loss
-                else None
-            )
-        except InputError:
-            in_eval = None
-        if in_eval is None:
-            try:
-                return _tried_in_train_mode(caller, model, batch).caller
-            except InputError as again:
-                raise (again if caller.batch_loss else error) from error.__cause__
+            return _tried_in_train_mode(caller, model, batch).caller
+        except InputError as again:
+            raise (again if caller.batch_loss else error) from error.__cause__
     caller, index = in_eval.caller, in_eval.caller.outputs.index
     if not _may_differ_in_train_mode(caller, model, batch):
         return caller
@@ -96,6 +88,16 @@ def with_prediction(result: Any, old: torch.Tensor, new: torch.Tensor) -> Any:
 
 
 # Which output the loss reads, and as what
+
+
+def _tried_in_eval_mode(caller: Caller, model: nn.Module, batch: Batch) -> _Trial:
+    try:
+        return _tried(caller, model, batch)
+    except InputError:
+        if caller.loss:
+            with suppress(InputError):  # torch's own losses take no mapping.
+                return _tried(replace(caller, loss_takes_prediction=True), model, batch)
+        raise
 
 
 @torch.enable_grad()
@@ -307,6 +309,7 @@ def _noisy_types(model: nn.Module, run: Model) -> dict[str, bool]:
     modules = [each for each in own.modules() if not isinstance(each, ALWAYS_RESTING)]
     buffers = {each: cloned(list(each.buffers(recurse=False))) for each in modules}
     noisy, running, device = dict[str, bool](), [own], device_of(model)
+    streams: tuple[Any, ...] = ()
 
     def blame() -> None:
         """What has happened since the last module began or ended is the running module's doing."""
@@ -339,8 +342,8 @@ def _random_state(device: torch.device) -> tuple[Any, ...]:
     states = [torch.get_rng_state()]
     if device.type in ("cuda", "mps", "xpu"):
         states.append(torch.get_device_module(device).get_rng_state(device))
-    _, keys, *position = np.random.get_state()
-    return *(each.numpy().tobytes() for each in states), random.getstate(), keys.tobytes(), position  # type: ignore[union-attr]
+    host = pickle.dumps([random.getstate(), np.random.get_state()])
+    return host, *(each.numpy().tobytes() for each in states)
 
 
 def _are_close(first: Any, second: Any, tolerance: float = _TOLERANCE) -> bool:

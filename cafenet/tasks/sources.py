@@ -41,7 +41,7 @@ def is_dataset(source: Any) -> bool:
         return True
     if hasattr(source, "__getitem__") and hasattr(source, "__len__"):
         with suppress(Exception):
-            return not isinstance(source, Iterable) or _is_example(source[0])
+            return not isinstance(source, Iterable) or _is_example(source[0])  # type: ignore[index]
     return False
 
 

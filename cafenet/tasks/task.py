@@ -69,7 +69,7 @@ class Task:
     original_metric: float | None = None
     """On all of `val`, if the original is trained."""
     evaluation_seconds: float = 0.0
-    """That measuring it took."""
+    """How long it took to measure that."""
     higher_is_better: bool = True
     dtype: torch.dtype | None = None
     """The original's, if it has 16 bits. `model` and the training batches have 32."""
