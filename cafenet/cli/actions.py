@@ -14,7 +14,7 @@ from cafenet.errors import InputError, as_input_error
 from cafenet.exporting.evaluation import measure
 from cafenet.exporting.export import check_destination
 from cafenet.exporting.formats import FORMATS, check_format_name
-from cafenet.files import write_bytes, write_json
+from cafenet.files import user_path, write_bytes, write_json
 from cafenet.methods.budgets import require_groups
 from cafenet.methods.inspection import inspected_supernet
 from cafenet.methods.pipeline import open_pipeline
@@ -24,7 +24,7 @@ from cafenet.progress import Progress
 from cafenet.recipes.reading import Flat, parse_assignment
 from cafenet.recipes.schema import Recipe
 from cafenet.report.page import report_page
-from cafenet.runs.folder import REPORT, RunFolder, default_out
+from cafenet.runs.folder import PROFILE, REPORT, RunFolder, default_out
 from cafenet.tasks.data_file import UserData
 from supernet.network import Supernet
 from supernet.tensors import Inputs
@@ -42,11 +42,14 @@ def latency_overrides(**options: Any) -> Flat:
 
 
 def shrink(given: Flat, out: Path | None, baseline: bool, exports: list[Path]) -> None:
-    for path in exports:
-        check_destination(path)
     request = trained_model_request(given)
     usual = default_out(None, request.given["data"])
     folder = RunFolder(out or usual.with_name(f"{usual.name}-shrink"))
+    kept = (
+        [folder.path, user_path(str(given["weights"]))] if given.get("weights") else [folder.path]
+    )
+    for path in exports:
+        check_destination(path, kept)
     result = api.shrunk(request, folder, baseline)
     if is_leader():
         print(f"{result}\n\nFLOPs are multiply-adds. The report is {folder.path / REPORT}")
@@ -87,6 +90,9 @@ def inspect(recipe: str | None, given: Flat) -> None:
 def profile(source: str | None, given: Flat, out: Path) -> None:
     if out.is_dir() or not os.access(out.parent, os.W_OK):
         raise InputError(f"Cannot write {out}: it must be a file in a writable folder that exists.")
+    if out.name == PROFILE and out.exists() and RunFolder(out.parent).exists():
+        raise InputError(f"{out} is the profile that its run depends on. Give another --out.")
+    _refuse_other_file(out, "latency profile", b'"machine":', b'"target":', b'"input_shape":')
     net, recipe, example = _supernet_without_a_run(source, given)
     require_groups(net, recipe.model)
     measured = measure_profile(net, Inputs.of(example), recipe.latency, Progress())
@@ -117,9 +123,22 @@ def export(path: Path, kind: str | None, out: Path | None, model: str | None, ne
 def report(paths: list[Path], out: Path | None) -> None:
     out = out or (paths[0] / REPORT if len(paths) == 1 else Path("comparison.html"))
     out = out / REPORT if out.is_dir() else out
+    _refuse_other_file(out, "report", b"<!DOCTYPE html>", b"<title>CafeNet")
     with as_input_error(f"Cannot write {out}", OSError):
         write_bytes(out, report_page([RunFolder(path) for path in paths]))
     print(f"Wrote {out}")
+
+
+def _refuse_other_file(path: Path, kind: str, *marks: bytes) -> None:
+    """A command replaces only what it wrote before, which has the `marks` near its start."""
+    with as_input_error(f"Cannot write {path}", OSError):
+        if path.exists() and path.stat().st_size:
+            with path.open("rb") as file:
+                start = file.read(1024)
+            if not all(mark in start for mark in marks):
+                raise InputError(
+                    f"{path} exists, and is no {kind} of CafeNet's. Give another --out."
+                )
 
 
 def _supernet_without_a_run(

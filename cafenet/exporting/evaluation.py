@@ -58,10 +58,10 @@ def measure(target: Path, given: UserData, model: ModelSource | None, network: s
             f"{target} does not know where its data is. Give --data, or the batches in Python."
         )
     if not isinstance(data, str | os.PathLike):
-        return score_on_batches(runner, card, given, device)
+        return _score_on_batches(runner, card, given, device)
     if is_data_file(data):
         own = read_data_file(os.fspath(data))
-        return score_on_batches(runner, card, replace(own.tested(), **given.functions()), device)
+        return _score_on_batches(runner, card, replace(own.tested(), **given.functions()), device)
     images = _test_images(card, data, device)
     if not given.functions():
         # Whatever the run's own loss made of the outputs, images in classes give an accuracy.
@@ -69,7 +69,7 @@ def measure(target: Path, given: UserData, model: ModelSource | None, network: s
         card = card.model_copy(
             update={"outputs": card.outputs if is_known else None, "own_functions": []}
         )
-    score = score_on_batches(runner, card, replace(given, val=images), device)
+    score = _score_on_batches(runner, card, replace(given, val=images), device)
     return score._replace(measured_on=f"{sum(len(part.split) for part in images.parts)} images")
 
 
@@ -86,7 +86,7 @@ class _AtItsSize(nn.Module):
         return self.runner(*args, **kwargs)
 
 
-def score_on_batches(
+def _score_on_batches(
     runner: Runner, card: ModelCard, given: UserData, device: torch.device
 ) -> Score:
     is_module = isinstance(runner, nn.Module)

@@ -80,7 +80,7 @@ def sized_by_weights(name: str, weights: str) -> tuple[nn.Module, int]:
             return model, 0
         own = create_model(name, _ODD_CLASS_COUNT).state_dict()
         state = read_weights(name, weights, own)
-        matrices = [key for key in own if key in state and state[key].ndim > 1]
+        matrices = [key for key in own if getattr(state.get(key), "ndim", 0) > 1]
         classes = next(
             (len(state[key]) for key in matrices if len(own[key]) == _ODD_CLASS_COUNT), 0
         )

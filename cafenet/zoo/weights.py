@@ -19,6 +19,7 @@ PRETRAINED = "pretrained"
 
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "net")
 _WRAPPER_PREFIXES = ("module.", "model.", "net.", "_forward_module.")
+_EXTRA_STATE = "_extra_state"
 _COMPILED = "_orig_mod."
 
 
@@ -31,10 +32,12 @@ def load_weights(model: nn.Module, name: str, weights: str, classifier: str | No
         return None
     own = model.state_dict()
     state = read_weights(name, weights, own)
-    misfits = [key for key in state if key in own and state[key].shape != own[key].shape]
+    # Extra state is the module's own affair, whatever its shape.
+    shapes = {key: each.shape for key, each in own.items() if not key.endswith(_EXTRA_STATE)}
+    misfits = [key for key in state if key in shapes and state[key].shape != shapes[key]]
     # A second head, such as one for distillation, has the classifier's shape.
     head = own.get(f"{classifier}.weight", torch.empty(0)).shape
-    heads = [key.removesuffix(".weight") for key, tensor in own.items() if tensor.shape == head]
+    heads = [key.removesuffix(".weight") for key, shape in shapes.items() if shape == head]
     other_classes = [key for key in misfits if key.rpartition(".")[0] in heads]
     if wrong := [key for key in misfits if key not in other_classes]:
         raise InputError(
@@ -129,6 +132,8 @@ def _read_state(path: Path) -> dict[str, torch.Tensor]:
     for key in _WRAPPER_KEYS:
         if isinstance(state, Mapping) and isinstance(state.get(key), Mapping):
             state = state[key]
-    if not isinstance(state, Mapping) or not all(map(torch.is_tensor, state.values())):
+    if not isinstance(state, Mapping) or not all(
+        torch.is_tensor(each) or str(key).endswith(_EXTRA_STATE) for key, each in state.items()
+    ):
         raise InputError(f"{path} is no state dict: it must map names to tensors.")
     return dict(state)

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 
@@ -6,7 +7,7 @@ import pytest
 import torch
 
 import cafenet
-from tests.support import read_json, stripe_images
+from tests.support import ROOT, file_contents, read_json, stripe_images
 
 WITHOUT_CAFENET = """
 import sys
@@ -64,3 +65,18 @@ def test_other_data_keeps_the_networks_labels(cli, finished):
         accuracies.append(float(line.split()[1].rstrip("%")))
     whole = read_json(finished / "result.json")["searched"]["test_accuracy"]
     assert np.mean(accuracies) == pytest.approx(whole, abs=0.01)
+
+
+def test_no_command_replaces_a_file_that_it_did_not_write(cli, finished, stripes):
+    shutil.copytree(ROOT / "tests" / "format_1" / "latency-run", "a")
+    cafenet.export(finished, "w.safetensors")
+    assert cli("report", finished, "--out=page.html").status == 0
+    before = file_contents(".")
+    assert cli("report", finished, "--out=page.html").status == 0
+    assert cli("report", finished, "--out=a/run.json").refuses("no report")
+    assert cli("profile", finished, "--out=page.html").refuses("no latency profile")
+    assert cli("profile", finished, "--out=a/latency.json").refuses("its run depends on")
+    shrink = ["shrink", "--model=vgg11", "--weights=w.safetensors", f"--data={stripes}", "--out=b"]
+    assert cli(*shrink, "--export=w.safetensors").refuses("original's weights")
+    assert cli(*shrink, "--export=b/networks/searched.safetensors").refuses("of the run")
+    assert file_contents(".") == before

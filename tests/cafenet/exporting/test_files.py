@@ -15,6 +15,7 @@ import cafenet
 from cafenet.exporting.export import Exportable, check_destination, export_network
 from cafenet.exporting.formats import open_export
 from cafenet.runs.card import ModelCard
+from cafenet.zoo.weights import load_weights
 from supernet.tensors import Inputs
 from tests.support import ROOT, blobs, file_contents, mlp
 
@@ -190,10 +191,14 @@ class Stateful(nn.Sequential):
         self.state = state
 
 
+@pytest.mark.filterwarnings("ignore:Validating sparse")
 def test_load_restores_extra_state_or_names_it():
     export(model := Stateful({"mean": (3.0, torch.ones(2))}), "a.safetensors")
     loaded = cafenet.load("a.safetensors", Stateful(None))
     torch.testing.assert_close(loaded.state_dict(), model.state_dict())
+    torch.save(model.state_dict(), "weights.pt")
+    load_weights(loaded := Stateful(None), "own.py:build", "weights.pt", None)
+    torch.testing.assert_close(loaded.state, model.state)
     with pytest.warns(UserWarning, match="does not hold _extra_state"):
         export(Stateful(Path("vocabulary")), "b.safetensors")
     with pytest.warns(UserWarning, match="does not hold _extra_state"):
