@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -177,11 +178,11 @@ def _restore_extra_state(network: nn.Module, stored: dict[str, Any], path: Path)
 
 def _probe(network: nn.Module, call: Inputs) -> dict[str, Any] | None:
     """What it answers to made-up inputs, since a file that is shipped must hold no data."""
-    for tokens in (_PROBED_TOKENS, math.inf):
+    for tokens in (_PROBED_TOKENS, None):
         # Made-up inputs need not suit every model.
         with suppress(Exception):
             few = call.with_batch_size(2)
-            described = encode((few.args, few.kwargs), lambda t, n=tokens: _described(t, n))
+            described = encode((few.args, few.kwargs), partial(_described, tokens))
             answers = _answers(network, described)
             if all(map(math.isfinite, answers)):
                 return {"call": described, "answers": answers}
@@ -198,11 +199,11 @@ def _answers_otherwise(network: nn.Module, probe: dict[str, Any]) -> bool:
     return False
 
 
-def _described(tensor: torch.Tensor, most_tokens: float) -> list[Any]:
+def _described(most_tokens: int | None, tensor: torch.Tensor) -> list[Any]:
     """Its precision, shape and range."""
     shape, (low, high) = list(tensor.shape), tensor.double().nan_to_num(0, 0, 0).aminmax()
     if not tensor.is_floating_point():
-        shape[1:2] = [min(size, most_tokens) for size in shape[1:2]]
+        shape[1:2] = [min(size, most_tokens or size) for size in shape[1:2]]
         # A negative label is one to ignore, and a mask with gaps may leave a token nothing to see.
         low, high = (high if high <= 1 else low.clamp(min=0)), high + 0.99
     return [str(tensor.dtype).removeprefix("torch."), shape, float(low), float(high)]
