@@ -39,6 +39,8 @@ class FineTuner:
     ) -> Trainer:
         context, settings, original = self._context, self._context.recipe.shrink, self._context.net
         kept = kept_share(original, context.constraints)
+        if context.task.train.serves_once:
+            settings = settings.model_copy(update={"epochs": 1})
         return Trainer(
             name,
             net,

@@ -1,7 +1,7 @@
 """The last phase of `run`: train a subnet beside its baselines. Only here is the test set used."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import cast
 
@@ -19,7 +19,7 @@ from cafenet.methods.results import Network, add_result, compare, save_network
 from cafenet.methods.subnets import Subnet
 from cafenet.runs.result import ResultFile, Scores, read_result
 from cafenet.seeding import derive_seed, seeded
-from cafenet.tasks.dry_run import with_direction, working_copy
+from cafenet.tasks.dry_run import working_copy
 from cafenet.zoo.resetting import reset_parameters
 from flops.budget import format_costs, format_count
 from flops.constraints import Constraints
@@ -46,12 +46,6 @@ class Retrainer:
                 self._networks(subnet, constraints, files)  # From the checkpoints.
             return result
         networks = self._networks(subnet, constraints, files)
-        searched = working_copy(networks["searched"].model, context.runtime.hardware.device)
-        with context.net.resolution.fed(searched, subnet.widths):
-            # An `evaluate` shows which way it counts only on a model that has learnt something.
-            context = replace(
-                context, task=with_direction(context.task, searched, context.runtime.ranks)
-            )
         comparison = compare(context, networks, constraints, profile)
         if result:
             say(f"The first result is kept. To pick this one, give --network {subnet.name}.")

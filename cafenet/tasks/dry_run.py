@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import cycle, islice
 from statistics import fmean
 from typing import Any, Protocol, TypeVar
 
@@ -33,13 +33,10 @@ from cafenet.tasks.task import Calibration, Task
 from supernet.tensors import Inputs, copied, named_tensors, tensors_in
 from supernet.tracing.tracer import BATCH
 
-__all__ = [
-    *("Signatures", "dry_run", "projected", "require_finite", "signatures"),
-    *("stored_evaluator", "with_direction", "working_copy"),
-]
-
 _BATCHES_TRIED_IN_A_HURRY = 4
 _LEAST_READING_SECONDS = 0.5
+_STEPS_TO_LEARN_BY_HEART = 100
+_LEARNING_RATE = 1e-3
 _PROJECTIONS = 4
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -294,15 +291,6 @@ def _warn_of_idle_heads(model: nn.Module, example: Inputs) -> None:
 # The metric
 
 
-def with_direction(task: Task, trained: nn.Module, ranks: Ranks) -> Task:
-    """For a task that began with new weights, on which damage could show nothing."""
-    if not task.evaluator.evaluate:
-        return task
-    metric = ranks.gathered(task.evaluate(trained))[0]
-    measured = _directed(replace(task, model=trained, original_metric=metric), ranks)
-    return replace(task, higher_is_better=measured.higher_is_better)
-
-
 def _directed(task: Task, ranks: Ranks) -> Task:
     """Which way the metric goes as the answers get worse. If nothing shows it, it falls."""
     if not task.has_own_metric:
@@ -315,6 +303,8 @@ def _directed(task: Task, ranks: Ranks) -> Task:
         higher = _falls_with_damage(task, task.original_metric, ranks)
     if higher is None and task.outputs.kind == "values":
         higher = ranks.gathered(_prefers_right_answers(task))[0]
+    if higher is None and task.original_metric is None:
+        higher = _rises_with_learning(task, ranks)
     return replace(task, higher_is_better=higher is None or bool(higher))
 
 
@@ -358,6 +348,23 @@ def _falls_with_damage(task: Task, original: float, ranks: Ranks) -> bool | None
     if (value := ranks.gathered(value)[0]) == original and original:
         raise _unmoved(task, original, "with shuffled weights")
     return value < original if value < original or value > original else None
+
+
+def _rises_with_learning(task: Task, ranks: Ranks) -> bool | None:
+    """New weights have nothing to lose, so a copy learns a few batches of `val` by heart."""
+    model, batches = copied(task.model), upcast(list(islice(task.val, _BATCHES_TRIED_IN_A_HURRY)))
+    optimizer, values = torch.optim.Adam(model.parameters(), _LEARNING_RATE), [math.nan] * 2
+    # The batches of `val` need not suit the loss.
+    with suppress(Exception), seeded(0), torch.enable_grad():
+        before = task.metric_on(model.eval(), batches)
+        for batch in islice(cycle(batches), _STEPS_TO_LEARN_BY_HEART):
+            task.forward(model.train(), batch).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        task.with_calibration(batches).recalibrate(model)
+        values = [before, task.metric_on(model.eval(), batches)]
+    before, after = ranks.gathered(values)[0]
+    return after > before if after > before or after < before else None
 
 
 class _Unusable(nn.Linear):

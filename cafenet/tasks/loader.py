@@ -121,6 +121,9 @@ class Loader:
     def __len__(self) -> int:
         return self.length
 
+    def __bool__(self) -> bool:
+        return True  # Or a stream would be counted for it.
+
     def epoch(self, seed: int = 0, epoch: int = 0, seeds_each: bool = True) -> Iterator[Batch]:
         """The order and the random transforms follow from the arguments, not from the model.
 
@@ -177,6 +180,11 @@ class Loader:
     def is_one_shot(self) -> bool:
         """Whether it is a generator, of which all that is read is kept until `hold` is called."""
         return isinstance(self.source, sources.Continued) and self.source.keeps
+
+    @property
+    def serves_once(self) -> bool:
+        """Whether it is a generator that was too long to hold, and so has only one epoch."""
+        return isinstance(self.source, sources.Continued) and not self.source.keeps
 
     def hold(
         self, examples: int | None = None, deadline: float | None = None, whole: bool = False

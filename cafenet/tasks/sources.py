@@ -202,7 +202,7 @@ class Continued:
         if is_spent:
             warnings.warn(
                 f"`train` is a generator that has ended, so its first {len(self.head)} batches "
-                "are used again. Give a DataLoader, or epochs=1.",
+                "are used again. Give a DataLoader.",
                 stacklevel=2,
             )
 

@@ -166,8 +166,9 @@ def test_the_direction_of_a_metric_is_found(sign):
             mlp(8, 16, 3), blobs(), metric=lambda *both: sign * error_rate(*both), is_trained=False
         ),
         task_of(mlp(8, 16, 3), values, loss=F.mse_loss, metric=distance),
+        task_of(mlp(8, 16, 3), blobs(), evaluate=evaluate, is_trained=False),
     ]
-    assert [each.higher_is_better for each in tasks] == [sign < 0] * 3
+    assert [each.higher_is_better for each in tasks] == [sign < 0] * 4
 
 
 def test_the_range_of_a_metric_is_what_the_model_has_learnt():
