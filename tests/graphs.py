@@ -59,7 +59,7 @@ class TapedGraphs:
     def record(self, work):
         tape, generator = _Tape(), torch.get_rng_state()
         try:
-            with tape:
+            with tape, patch("torch.cuda.is_current_stream_capturing", return_value=True):
                 outputs = work()
         finally:
             # A capture computes nothing.

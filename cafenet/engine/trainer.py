@@ -4,7 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from statistics import fmean
@@ -120,7 +120,7 @@ class Trainer:
             return
         title = f"Training {self._name}"
         bar = self._runtime.progress.task(title, schedule.length, int(schedule.position))
-        with self._runtime.hardware.training(self._model), torch.enable_grad(), bar as advance:
+        with self._training(self._model), torch.enable_grad(), bar as advance:
             schedule.start()
             was_early = None
             while schedule.position < until:
@@ -163,13 +163,22 @@ class Trainer:
 
     def recalibrate_batch_norm(self, model: nn.Module) -> None:
         """Measure running statistics anew where they still recall the training's start."""
-        with self._runtime.hardware.training(model):
+        with self._training(model):
             norms = [each for each in model.modules() if isinstance(each, _NormBase)]
             # A model that keeps its norms in eval mode wants their statistics as they are.
             is_wanted = all(norm.training for norm in norms)
         recalled = ((1 - (norm.momentum or 0)) ** (self.steps_done / 4) for norm in norms)
         if is_wanted and any(share > 0.01 for share in recalled):
             self._task.recalibrate(model, _RECALIBRATION_BATCHES)
+
+    @contextmanager
+    def _training(self, model: nn.Module) -> Iterator[None]:
+        """A sorted batch is no fair sample, so norms that have learnt statistics keep them."""
+        with self._runtime.hardware.training(model):
+            for norm in model.modules() if self._task.is_sorted else ():
+                if isinstance(norm, _NormBase) and norm.running_mean is not None:
+                    norm.train(norm.training and not norm.running_mean.any())
+            yield
 
     def _adopt(self, model: nn.Module) -> None:
         self._model = self._runtime.hardware.place(model)

@@ -120,8 +120,8 @@ class Pipeline:
 
     def scorer(self, net: Supernet, settings: SearchSettings) -> Scorer:
         context, held_out = self.context, self.context.phases.held_out(settings.batch_size)
-        hardware, min_ratio = context.runtime.hardware, context.space.min_ratio
-        return Scorer(net, self.plan.task, held_out, settings, hardware, min_ratio)
+        min_ratio, may_mask = context.space.min_ratio, context.recipe.supernet.step != "sliced"
+        return Scorer(net, self.plan.task, held_out, settings, context.runtime, min_ratio, may_mask)
 
     @cached_property
     def _descended(self) -> tuple[Supernet, list[Record]]:

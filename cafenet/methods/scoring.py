@@ -3,28 +3,33 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import PurePath
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import nn
 
-from cafenet.engine.hardware import Hardware
+from cafenet.engine.hardware import Runtime
 from cafenet.methods.context import Context
 from cafenet.methods.replay import Record, ReplayLog
+from cafenet.methods.supernet_steps import can_be_masked
 from cafenet.recipes.schema import SearchSettings
 from cafenet.runs.folder import CANDIDATES, WORST
 from cafenet.seeding import seeded
-from cafenet.tasks.batch import Batch
+from cafenet.tasks.batch import Batch, Model
 from cafenet.tasks.task import Task
 from flops.constraints import Constraints
 from search.space import Candidate
 from supernet.dimensions import Widths
+from supernet.layout import Masker
 from supernet.network import Supernet
+from supernet.routes import routed
 from supernet.statistics import own_statistics
+from supernet.tensors import Inputs, sent
 
 _NARROW = 0.25
 
@@ -55,13 +60,22 @@ class Scorer:
         task: Task,
         held_out: Sequence[Batch],
         settings: SearchSettings,
-        hardware: Hardware,
+        runtime: Runtime,
         min_ratio: float = 0.0,
+        may_mask: bool = True,
     ) -> None:
-        self._net, self._task, self._settings, self._hardware = net, task, settings, hardware
+        self._net, self._task, self._settings = net, task, settings
+        self._hardware = runtime.hardware
         task.eval_mode(net.model)
         self.space, self.batch_count = net.space(min_ratio), len(held_out)
-        self._held_out = held_out
+        self._held_out, self._masked_forward = held_out, None
+        # A user's own function may reach into the model, past the `forward` that the graph holds.
+        is_plain = settings.scorer == "racing" and not (
+            task.caller.batch_loss or task.evaluator.evaluate
+        )
+        if may_mask and is_plain and runtime.hardware.captures and can_be_masked(net, task):
+            masked = partial(_masked, Masker(net.width.layout, net.model), net.model.forward)
+            self._masked_forward = runtime.captured(masked, "Scoring")
 
     def score(self, widths: Widths, batches: int, screening: bool) -> Score:
         """On the first `batches`. Screening lets the first of them alone choose the pattern."""
@@ -112,12 +126,30 @@ class Scorer:
     @torch.no_grad()
     def _mean(self, widths: Widths, pattern: int, start: int, stop: int) -> float:
         task, settings, batches = self._task, self._settings, self._held_out[start:stop]
-        with self._hardware.autocast(), self._net.subnet(widths, pattern) as model:
+        with self._hardware.autocast(), self._subnet(widths, pattern) as model:
             if is_exhaustive := settings.scorer == "exhaustive":
                 task.recalibrate(model, settings.calibration_batches)
             # Otherwise, one pass gives both the statistics and the score.
             with nullcontext() if is_exhaustive else own_statistics(model, task.eval_mode):
                 return finite_or_worst(score_of(model, task, batches, settings))
+
+    @contextmanager
+    def _subnet(self, widths: Widths, pattern: int) -> Iterator[nn.Module]:
+        """With a mask as its input, one graph scores all widths."""
+        net, graph = self._net, self._masked_forward
+        if not graph:
+            with net.subnet(widths, pattern) as model:
+                yield model
+            return
+        kept = net.width.layout.kept(net.width.atoms(widths, pattern))
+        mask = sent(torch.from_numpy(kept), self._hardware.device)
+        with routed(net.model, lambda _, /, *args, **kwargs: graph(mask, Inputs(args, kwargs))):
+            yield net.model
+
+
+def _masked(masker: Masker, forward: Model, mask: torch.Tensor, inputs: Inputs) -> Any:
+    with masker.masked(mask):
+        return inputs.feed(forward)
 
 
 class ScoreLog:

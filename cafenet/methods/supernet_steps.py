@@ -15,17 +15,21 @@ from cafenet.engine.hardware import Runtime
 from cafenet.engine.steps import Step
 from cafenet.methods.distillation import output_error
 from cafenet.recipes.schema import SupernetSettings
+from cafenet.seeding import seeded
 from cafenet.tasks.batch import Batch
 from cafenet.tasks.task import Task
 from supernet.dimensions import Widths
 from supernet.layout import Masker
 from supernet.network import Supernet
-from supernet.tensors import device_of, map_tensors, sent
+from supernet.statistics import own_statistics
+from supernet.tensors import device_of, map_tensors, sent, tensors_in
 
 DrawWidths = Callable[[np.random.Generator], Widths]
 Loss = Callable[[nn.Module, Batch], torch.Tensor]
 
 _PATTERNS_PER_READ = 3
+# cuDNN keeps only 10 bits of an fp32 input.
+_ROUNDING = 0.02
 
 
 def supernet_step(
@@ -44,13 +48,34 @@ def supernet_step(
         loss, result = task.forward(model, batch)
         return output_error(result, targets, loss, batch, task.outputs, 1.0)
 
-    kind = MaskedStep if settings.step == "masked" else MinMinStep
+    # Ranks must compare their losses within a step, which a graph here cannot hold.
+    has_graph = runtime.hardware.captures and runtime.ranks.size == 1
+    is_worth_masking = settings.step == "auto" and has_graph and not settings.whole
+    is_masked = settings.step == "masked" or (is_worth_masking and can_be_masked(net, task))
+    kind = MaskedStep if is_masked else MinMinStep
     ranks, at_random = runtime.ranks, settings.pattern == "random"
     if settings.sandwich:
         draws = [lambda rng: narrowest, draw, draw]
         students = [kind(net, imitation, each, ranks, at_random) for each in draws]
         return SandwichStep(net, task, students)
     return kind(net, loss, (lambda rng: net.widest) if settings.whole else draw, ranks, at_random)
+
+
+@torch.no_grad()
+def can_be_masked(net: Supernet, task: Task) -> bool:
+    """Whether masks at full width give what slices give. One narrow network tries it."""
+    if any(group.mixed or group.values for group in net.groups):
+        return False
+    widths, batch, answers = net.uniform(0.5), task.calibration[0], []
+    mask = net.width.pattern_masks(widths)[0].to(device_of(net))
+    for narrowed in (net.subnet(widths, 0), Masker(net.width.layout, net.model).masked(mask)):
+        with narrowed, own_statistics(net.model, task.eval_mode), seeded(0):
+            answers.append(tensors_in(task.forward(net.model, batch)))
+    return all(
+        sliced.shape == masked.shape and (sliced - masked).norm() <= _ROUNDING * sliced.norm()
+        for sliced, masked in zip(*answers, strict=True)
+        if sliced.is_floating_point()
+    )
 
 
 @dataclass(frozen=True)

@@ -197,7 +197,7 @@ def _check_combinations(recipe: Recipe) -> None:
         raise InputError("search.flops_exponent weighs an accuracy. Set search.metric=accuracy.")
     if recipe.retrain.distill and not recipe.weights:
         raise InputError("retrain.distill needs a trained original to learn from. Give `weights`.")
-    if recipe.supernet.step != "sliced" and {"depth", "resolution"} & {*recipe.space.dimensions}:
+    if recipe.supernet.step == "masked" and {"depth", "resolution"} & {*recipe.space.dimensions}:
         raise InputError(
             "A mask only hides channels. Depth and resolution need supernet.step=sliced."
         )

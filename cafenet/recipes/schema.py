@@ -110,6 +110,11 @@ class TrainingSettings(ScheduleSettings):
     """Share of the steps, from the start, that see images at 3/4 of their size."""
 
 
+def _as_step(value: object) -> object:
+    """Recipes of 0.1 call it `fastest`."""
+    return "auto" if value == "fastest" else value
+
+
 class SupernetSettings(TrainingSettings):
     later_epochs: int = Field(default=10, ge=1, le=MAX_EPOCHS)
     """Epochs of each stage after the first."""
@@ -127,9 +132,9 @@ class SupernetSettings(TrainingSettings):
     its outputs. It takes about four times the time and memory."""
     decay_unused: bool = False
     """Whether weight decay also shrinks the channels that a step did not use."""
-    step: Literal["sliced", "masked", "fastest"] = "sliced"
-    """`masked` runs at full width, on CUDA as a graph that is [much faster](devices.md#on-an-h100).
-    `fastest` times both and picks one."""
+    step: Annotated[Literal["auto", "sliced", "masked"], BeforeValidator(_as_step)] = "auto"
+    """How drawn widths run: as slices of the weights, or `masked` at full width, which one CUDA
+    graph can hold. `auto` masks on CUDA, wherever that gives the same outputs."""
 
 
 class SearchSettings(Settings):

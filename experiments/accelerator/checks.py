@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import cafenet
+from cafenet.engine.capture import Captured
 from cafenet.engine.hardware import Hardware
 from cafenet.result import Result
 from cafenet.runs.folder import METRICS, RunFolder
@@ -96,6 +98,30 @@ def shrink(device: str) -> Findings:
     return found
 
 
+def graphs(device: str) -> Findings:
+    """Each epoch's loss with graphs, beside that of eager steps on the same device."""
+    calls: dict[str, Callable[..., Any]] = {
+        "run": partial(_run, device),
+        **{each.__name__: partial(_shrink, trained(each), device) for each in _MODELS},
+    }
+    found = {}
+    for name, call in calls.items():
+        with _without_tf32(), _folder() as captured, _folder() as eager:
+            with patch.object(
+                Captured, "_give_up", autospec=True, side_effect=Captured._give_up
+            ) as refusals:
+                call(out=captured)
+            call(out=eager, capture=False)
+            found[name] = {
+                "first losses": within(
+                    _relative(_losses(captured)[:2], _losses(eager)[:2]), _DRIFT
+                ),
+                "refusals": within(refusals.call_count, 0)
+                | {"why": [each.args[1] for each in refusals.mock_calls]},
+            }
+    return found
+
+
 def precision(device: str) -> Findings:
     """Autocast in bf16, and models whose weights have 16 bits, beside fp32 on the CPU."""
     with _folder() as there, _folder() as here:
@@ -154,20 +180,24 @@ class _Interruption:
         return F.cross_entropy(outputs, labels)
 
 
-def _run(device: str, out: Path, precision: str = "fp32", **options: Any) -> float:
+def _run(
+    device: str, out: Path, precision: str = "fp32", capture: bool = True, **options: Any
+) -> float:
     """The searched network's accuracy."""
     train, test = (TensorDataset(*map(torch.cat, zip(*each, strict=True))) for each in splits())
-    settings = _SHORT_RUN | {"device": device, "precision": precision}
+    settings = _SHORT_RUN | {"device": device, "precision": precision, "capture": capture}
     result = cafenet.run(
         model=convolutional, data=(train, test), out=out, settings=settings, quiet=True, **options
     )
     return result["searched"]["test_accuracy"]
 
 
-def _shrink(model: nn.Module, device: str, precision: str = "fp32", **options: Any) -> Result:
+def _shrink(
+    model: nn.Module, device: str, precision: str = "fp32", capture: bool = True, **options: Any
+) -> Result:
     dtype = next(model.parameters()).dtype
     train, val = ([(images.to(dtype), labels) for images, labels in each] for each in splits())
-    settings = {"device": device, "precision": precision}
+    settings = {"device": device, "precision": precision, "capture": capture}
     return cafenet.shrink(model, train, val, budget="50%", settings=settings, quiet=True, **options)
 
 

@@ -1,12 +1,14 @@
-"""`shrink` beside Torch-Pruning, with the same model, batches, epochs, rate and precision.
+"""`shrink` beside Torch-Pruning: a ResNet-18 at a quarter of its FLOPs, in the same time.
 
-The images are enlarged digits, so only the times say much.
-Ours includes its checks, its distillation and its measurements.
+Both get the same batches of CIFAR-10, enlarged to 64 pixels. On a CPU, a few digits stand in.
 """
 
 import copy
 import time
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import count, islice
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,64 +18,90 @@ from torch import nn
 import cafenet
 from cafenet.engine.hardware import Hardware
 from cafenet.errors import import_extra
+from cafenet.progress import Progress
+from cafenet.recipes.reading import validate
+from cafenet.tasks.images.batches import Batcher
+from cafenet.tasks.images.loaders import ImageLoaders
+from cafenet.tasks.images.loading import load_data, pixel_statistics
 from experiments.accelerator.isolation import Findings
-from experiments.accelerator.workloads import Batches, batched, digits
+from experiments.accelerator.workloads import Batches
 from supernet.tensors import Inputs
-from supernet.tracing.tracer import dispatched_flops
+from supernet.tracing.counting import dispatched_flops
 
 _SHARE = 0.25
 _RATE = 2e-3
+_WARMUP = 0.1
 _PRUNING_STEPS = 40
+_SHARES_OF_THE_TIME = (1, 1 / 2, 1 / 4, 1 / 8)
 
 
-def peer(device: str) -> Findings:
+@dataclass
+class _Enlarged:
+    batches: Any
+    side: int
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.batches.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        return _enlarged(self.batches, self.side)
+
+
+def _enlarged(batches: Iterable[Any], side: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    return ((F.interpolate(images, side, mode="bilinear"), labels) for images, labels in batches)
+
+
+def peer(device: str, cifar10: str) -> Findings:
     import_extra("torch_pruning", "peers")
     hardware = Hardware.choose(device)
     is_small = hardware.device.type == "cpu"
-    count, side, epochs = (128, 16, 1) if is_small else (5000, 64, 5)
-    train, val = _enlarged(count, side, hardware.device)
+    side, seconds = (8, 6) if is_small else (64, 25)
+    recipe = validate({"images.channels": 3, "augment.flip": not is_small})
+    data = load_data("digits" if is_small else cifar10, recipe, Progress(quiet=True))
+    data = replace(data, train=data.train.to(hardware.device))
+    batcher = Batcher(*pixel_statistics(data), hardware.device, hardware.memory_format)
+    loaders = ImageLoaders(data, recipe, batcher)
+    train = _Enlarged(loaders.training(256, seed=0), side)
+    test = list(_enlarged(loaders.plain(data.test, 500), side))
     model = (
-        cafenet.create_model("resnet20")
+        cafenet.create_model("resnet20@0.5")
         if is_small
         else torchvision.models.resnet18(num_classes=10)
     )
-    _train(hardware.place(model), train, 1, hardware)
-    example = Inputs.of(train[0][0][:1])
+    _train(model, train, time.perf_counter() + 1.4 * seconds, hardware)
+    example = Inputs.of(test[0][0][:1])
 
-    def ours() -> nn.Module:
-        options = {"budget": f"{_SHARE:.0%}", "settings": {"device": device, "shrink.lr": _RATE}}
-        return cafenet.shrink(model, train, val, epochs=epochs, quiet=True, **options).model  # type: ignore[arg-type]
+    @torch.no_grad()
+    def measured(network: nn.Module, started: float) -> Findings:
+        taken = time.perf_counter() - started
+        right = torch.cat([network(images).argmax(dim=1) == labels for images, labels in test])
+        share = dispatched_flops(network, example) / dispatched_flops(model, example)
+        accuracy = round(right.float().mean().item() * 100, 1)
+        return {"accuracy": accuracy, "seconds": round(taken, 1), "FLOPs left": round(share, 3)}
 
-    def theirs() -> nn.Module:
-        return _train(_pruned(copy.deepcopy(model), train), train, epochs, hardware)
-
-    def measured(method: Callable[[], nn.Module]) -> Findings:
+    found = {"original": {"accuracy": measured(model, 0)["accuracy"]}}
+    started = time.perf_counter()
+    small = _pruned(copy.deepcopy(model), list(islice(train, 4)))
+    theirs = measured(_train(small, train, started + seconds, hardware), started)
+    found["Torch-Pruning"], least = theirs, None
+    options: Any = {"budget": f"{_SHARE:.0%}", "settings": {"device": device}, "quiet": True}
+    for share in _SHARES_OF_THE_TIME:
         started = time.perf_counter()
-        small = method().eval()
-        with torch.no_grad():
-            right = torch.cat([small(images).argmax(dim=1) == labels for images, labels in val])
-        return {
-            "accuracy": round(right.float().mean().item() * 100, 1),
-            "seconds": round(time.perf_counter() - started, 2),
-            "FLOPs left": round(dispatched_flops(small, example) / whole, 3),
-        }
-
-    whole = dispatched_flops(model, example)
-    found = {"CafeNet": measured(ours), "Torch-Pruning": measured(theirs)}
-    ratio = found["CafeNet"]["seconds"] / found["Torch-Pruning"]["seconds"]
-    return found | {"our time over the peer's": round(ratio, 2)}
-
-
-def _enlarged(count: int, side: int, device: torch.device) -> tuple[Batches, Batches]:
-    """The last fifth of the digits are `val`, and the others are repeated up to `count`."""
-    images, labels = digits()
-    images = F.interpolate(images, side, mode="bilinear").expand(-1, 3, -1, -1)
-    held_out = len(labels) * 4 // 5
-    train, val = (
-        batched(images[rows].to(device), labels[rows].to(device))
-        for rows in (torch.arange(count) % held_out, torch.arange(held_out, len(labels))[:count])
-    )
-    return train, val
+        try:
+            small = cafenet.shrink(
+                model, train, test[:1], time_limit=share * seconds, **options
+            ).model
+        except cafenet.InputError as refusal:
+            found[f"CafeNet in {share * seconds:g} s"] = {"refused": str(refusal)}
+            break
+        ours = found[f"CafeNet in {share * seconds:g} s"] = measured(small, started)
+        if ours["accuracy"] < theirs["accuracy"]:
+            break
+        least = round(ours["seconds"] / theirs["seconds"], 2)
+    return found | {"our time to its accuracy, over its time": least}
 
 
 def _pruned(model: nn.Module, train: Batches) -> nn.Module:
@@ -100,15 +128,23 @@ def _pruned(model: nn.Module, train: Batches) -> nn.Module:
     return model
 
 
-def _train(model: nn.Module, train: Batches, epochs: int, hardware: Hardware) -> nn.Module:
+def _train(model: nn.Module, train: _Enlarged, deadline: float, hardware: Hardware) -> nn.Module:
+    """A plain eager loop, whose rate rises and falls with the clock."""
     optimizer = torch.optim.AdamW(hardware.place(model).parameters(), fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, _RATE, epochs * len(train))
+    started = time.perf_counter()
     with hardware.training(model):
-        for images, labels in train * epochs:
-            with hardware.autocast():
-                loss = F.cross_entropy(model(images), labels)
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
-    return model.eval()
+        for epoch in count():
+            train.set_epoch(epoch)
+            for images, labels in train:
+                done = (time.perf_counter() - started) / max(1e-9, deadline - started)
+                if done >= 1:
+                    return model.eval()
+                optimizer.param_groups[0]["lr"] = _RATE * min(
+                    done / _WARMUP, (1 - done) / (1 - _WARMUP)
+                )
+                with hardware.autocast():
+                    loss = F.cross_entropy(model(images), labels)
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    return model

@@ -1,140 +1,180 @@
-"""The time of one training step, in several forms that take turns."""
+"""The time of a training step within a real call, beside a step with nothing around it.
 
+On CUDA that bare step is one graph. On a CPU it runs eagerly, on tensors so small that only the
+host counts.
+"""
+
+import tempfile
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+from unittest.mock import patch
 
-import numpy as np
+import timm
 import torch
+import torch.nn.functional as F
+import torchvision
+import transformers
 from torch import nn
 
 import cafenet
-from cafenet.engine.distributed import Ranks
+from cafenet.engine.capture import CudaGraphs
 from cafenet.engine.hardware import Hardware
-from cafenet.engine.optimizer import Optimizer
-from cafenet.engine.steps import Step
-from cafenet.methods.supernet_steps import MinMinStep
-from cafenet.recipes.schema import SupernetSettings
-from experiments import masked_step
-from experiments.accelerator.checks import within
+from cafenet.engine.trainer import Trainer
 from experiments.accelerator.isolation import Findings
-from experiments.harness import cross_entropy, ratio, spread
-from supernet.tensors import Inputs, sent
+from experiments.harness import ratio, spread
+from supernet.tensors import copied, map_tensors
 
-_TURNS = 5
+_TURNS = 7
+_STEPS_IN_A_TURN = 20
+# The first turn builds kernels and graphs, and does not count.
+_STEPS = (_TURNS + 2) * _STEPS_IN_A_TURN
+_CLASSES = 10
 
-
-@dataclass(frozen=True)
-class _Size:
-    models: tuple[str, ...]
-    batch_size: int
-    steps: int
-    """In a turn."""
-
-    @classmethod
-    def on(cls, hardware: Hardware) -> "_Size":
-        if hardware.device.type == "cpu":
-            return cls(("resnet20@0.5",), 4, 1)
-        return cls(("resnet20", "vgg11", "mobilenet_v2_cifar"), 128, 10)
-
-    def batch(self, hardware: Hardware) -> tuple[torch.Tensor, torch.Tensor]:
-        images, labels = torch.randn(self.batch_size, 3, 32, 32), torch.arange(self.batch_size) % 10
-        return (
-            images.to(hardware.device, memory_format=hardware.memory_format),
-            labels.to(hardware.device),
-        )
+Build = Callable[[], nn.Module]
+Bare = Callable[[], object]
 
 
-def graph(device: str) -> Findings:
-    """The masked step, which on CUDA is a captured graph, beside the sliced one."""
-    hardware, found = Hardware.choose(device), {}
-    size = _Size.on(hardware)
-    images, labels = size.batch(hardware)
-    for offset in (0, 1):
-        net = hardware.place(_supernet(size.models[0], offset))
-        with hardware.training(net):
-            error = masked_step.gradient_error(net, images[:16], labels[:16])
-            found[f"r={offset}"] = {
-                "gradient": within(error, masked_step.tolerance(hardware.device)),
-                **masked_step.timings(net, images, labels, hardware, size.steps),
-            }
-    return found
+def _images(count: int, side: int) -> Any:
+    return torch.randn(count, 3, side, side), torch.randint(_CLASSES, (count,))
+
+
+def _tokens(count: int, length: int) -> Any:
+    tokens = torch.randint(1000, (count, length))
+    labels = torch.randint(2, (count,))
+    return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": labels}
+
+
+def _distilbert() -> nn.Module:
+    return transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig())
+
+
+_ours = cafenet.create_model
+_torchvision = partial(torchvision.models.get_model, num_classes=_CLASSES)
+_vit = partial(timm.create_model, "vit_small_patch16_224", num_classes=_CLASSES)
+_ON_A_GPU: dict[str, tuple[Build, Callable[[], Any]]] = {
+    "ResNet-20": (partial(_ours, "resnet20"), partial(_images, 128, 32)),
+    "ResNet-56": (partial(_ours, "resnet56"), partial(_images, 512, 32)),
+    "ResNet-18": (partial(_torchvision, "resnet18"), partial(_images, 64, 64)),
+    "MobileNetV2": (partial(_torchvision, "mobilenet_v2"), partial(_images, 64, 224)),
+    "ResNet-50": (partial(_torchvision, "resnet50"), partial(_images, 128, 224)),
+    "ViT-S": (_vit, partial(_images, 64, 224)),
+    "DistilBERT": (_distilbert, partial(_tokens, 32, 64)),
+}
+_ON_A_CPU: dict[str, tuple[Build, Callable[[], Any]]] = {
+    "ResNet-20": (partial(_ours, "resnet20"), partial(_images, 2, 8)),
+    "ViT": (partial(_vit, img_size=32, embed_dim=32, num_heads=4), partial(_images, 2, 32)),
+}
 
 
 def steps(device: str) -> Findings:
-    """A supernet's step, beside that of the plain network of the same widths."""
+    """A step of `shrink` that distils, over a bare one with AdamW and a KL loss."""
     hardware = Hardware.choose(device)
-    size = _Size.on(hardware)
-    found = {name: _steps_of(name, hardware, size) for name in size.models}
-    return found | {"batches from the host": _transfers(hardware, size)}
+    workloads = _ON_A_CPU if hardware.device.type == "cpu" else _ON_A_GPU
+    settings = {"device": device, "shrink.distill_on": "all", "shrink.refit_passes": 0}
+    settings |= {"shrink.calibration_examples": 2}
+    found = {}
+    for name, (build, new_batch) in workloads.items():
+        model, train = build().to(hardware.device), _batches(new_batch, hardware)
+        options = {"budget": "50%", "epochs": 1, "settings": settings}
+        call = partial(cafenet.shrink, model, train, train[:1], **options)
+        found[name] = _in_turns(call, train[0], model)
+    return found
 
 
-def _steps_of(name: str, hardware: Hardware, size: _Size) -> Findings:
-    nets = {f"r={offset}": _supernet(name, offset) for offset in (0, 1)}
-    widths = nets["r=1"].sample(0)
-    plain = nets["r=1"].extract(widths)
-    suited = hardware.suited_to(plain, Inputs.of(torch.randn(2, 3, 32, 32)))
-    batch = size.batch(suited)
-    forms: dict[str, tuple[nn.Module, Step]] = {
-        "plain": (plain, lambda batch, rng: cross_entropy(plain, batch))
-    }
-    for key, net in nets.items():
-        forms[key] = net, MinMinStep(net, cross_entropy, lambda rng: widths, Ranks())
-    seconds = _in_turns(
-        {key: _timer(*form, lambda: batch, suited, size) for key, form in forms.items()}
+def minmin(device: str) -> Findings:
+    """A default step of the supernet, over a bare one of its widest network."""
+    hardware = Hardware.choose(device)
+    size = (2, 8) if hardware.device.type == "cpu" else (128, 32)
+    train = _batches(partial(_images, *size), hardware)
+    data, settings = (train * 2, train[:1]), {"device": device}
+    call = partial(cafenet.run, model="resnet56", data=data, settings=settings)
+    return {"ResNet-56": _in_turns(partial(_in_a_folder, call), train[0], None)}
+
+
+def _in_a_folder(call: Callable[..., object]) -> None:
+    with tempfile.TemporaryDirectory() as out:
+        call(out=out)
+
+
+def _batches(new_batch: Callable[[], Any], hardware: Hardware) -> list[Any]:
+    """All differ on a CPU, where the teacher's answers to a known batch may be kept."""
+    count = _STEPS if hardware.device.type == "cpu" else 4
+    batches = map_tensors(
+        lambda each: each.to(hardware.device), [new_batch() for _ in range(count)]
     )
+    return batches * (_STEPS // count)
+
+
+class _Measured(BaseException):
+    """Ends the call."""
+
+
+def _in_turns(call: Callable[[], object], batch: Any, teacher: nn.Module | None) -> Findings:
+    """A turn of the call's own includes all that lies between its steps."""
+    take_step, own, bare_seconds = Trainer.take_step, list[float](), list[float]()
+    bare, started, replays = None, 0.0, 0
+
+    def timed(trainer: Trainer, *arguments: Any) -> Any:
+        nonlocal bare, started, replays
+        hardware = trainer._runtime.hardware
+        if trainer.steps_done and not trainer.steps_done % _STEPS_IN_A_TURN:
+            own.append(_now(hardware) - started)
+            bare = bare or _bare_step(copied(trainer._model.model), teacher, batch, hardware)
+            started = _now(hardware)
+            for _ in range(_STEPS_IN_A_TURN):
+                bare()
+            bare_seconds.append(_now(hardware) - started)
+            if len(own) > _TURNS:
+                replays = getattr(trainer._passes, "replays", 0)
+                raise _Measured
+            started = _now(hardware)
+        return take_step(trainer, *arguments)
+
+    with patch.object(Trainer, "take_step", timed), suppress(_Measured):
+        call()
     return {
-        "plain, seconds": spread(seconds["plain"]),
-        "r=0 over plain": ratio(seconds["r=0"], seconds["plain"]),
-        "r=1 over r=0": ratio(seconds["r=1"], seconds["r=0"]),
+        "ms": spread([1000 * each / _STEPS_IN_A_TURN for each in own[1:]]),
+        "over the bare step": ratio(own[1:], bare_seconds[1:]),
+        "is captured": replays > 0,
     }
 
 
-def _transfers(hardware: Hardware, size: _Size) -> Findings:
-    """Whether pinning a batch, as `sent` does for CUDA, repays its extra copy."""
-    model, host = (
-        cafenet.create_model(size.models[0]),
-        [each.cpu() for each in size.batch(hardware)],
-    )
-
-    def timer(move: Callable[..., torch.Tensor]) -> Callable[[], float]:
-        return _timer(
-            model,
-            lambda batch, rng: cross_entropy(model, batch),
-            lambda: [move(each, hardware.device) for each in host],
-            hardware,
-            size,
-        )
-
-    seconds = _in_turns({"ours": timer(sent), "plain": timer(torch.Tensor.to)})
-    return {"our step over one with Tensor.to": ratio(seconds["ours"], seconds["plain"])}
+def _now(hardware: Hardware) -> float:
+    if hardware.device.type == "cpu":
+        return time.process_time()
+    torch.accelerator.synchronize(hardware.device)
+    return time.perf_counter()
 
 
-def _supernet(name: str, offset: int) -> cafenet.Supernet:
-    return cafenet.Supernet(cafenet.create_model(name), torch.randn(2, 3, 32, 32), offset)
+def _bare_step(model: nn.Module, teacher: nn.Module | None, batch: Any, hardware: Hardware) -> Bare:
+    is_cuda, is_mapping = hardware.device.type == "cuda", isinstance(batch, dict)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True, capturable=is_cuda)
+    teacher = teacher and hardware.place(copied(teacher)).eval()
 
+    def logits(network: nn.Module) -> torch.Tensor:
+        return network(batch["input_ids"]).logits if is_mapping else network(batch[0])
 
-def _timer(
-    model: nn.Module, step: Step, batch: Callable[[], object], hardware: Hardware, size: _Size
-) -> Callable[[], float]:
-    decay_unused = not isinstance(model, cafenet.Supernet)
-    optimizer = Optimizer(hardware.place(model), SupernetSettings(), decay_unused)
+    def step() -> None:
+        with hardware.autocast():
+            own = logits(model).float().log_softmax(1)
+            loss = F.nll_loss(own, batch["labels" if is_mapping else 1])
+            if teacher:
+                with torch.no_grad():
+                    taught = logits(teacher).float().softmax(1)
+                loss = loss + F.kl_div(own, taught, reduction="batchmean")
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
-    def seconds_per_step() -> float:
-        rng, started = np.random.default_rng(0), time.perf_counter()
-        with hardware.training(model):
-            for _ in range(size.steps):
-                with hardware.autocast():
-                    loss = step(batch(), rng)
-                loss.backward()
-                optimizer.step(0.01)
-            loss.item()
-        return (time.perf_counter() - started) / size.steps
-
-    return seconds_per_step
-
-
-def _in_turns(timers: Mapping[str, Callable[[], float]]) -> dict[str, list[float]]:
-    """The first turn builds the kernels, and does not count."""
-    turns = [{name: timer() for name, timer in timers.items()} for _ in range(1 + _TURNS)]
-    return {name: [turn[name] for turn in turns[1:]] for name in timers}
+    if not is_cuda:
+        return step
+    graphs = CudaGraphs(hardware.device)
+    with graphs.warming():
+        step()
+        step()
+        replay, _ = graphs.record(step)
+    # The graph holds only the addresses of its weights and batch. `step` keeps them alive.
+    return lambda step=step: replay()

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-import cafenet
 from cafenet.engine.capture import Captured
 from cafenet.engine.distributed import Ranks
 from cafenet.engine.optimizer import Optimizer
@@ -239,14 +238,3 @@ def test_what_the_host_computes_is_an_obstacle(work, obstacle):
             work(inputs, count)
     found = first.obstacle or ("" if second.agrees_with(first) else "differs")
     assert obstacle in found if obstacle else not found
-
-
-def test_shrink_renews_its_graph_after_each_cut():
-    model, train = chain(3, 32, 32), images(128)
-    settings = {"shrink.stages": 2, "shrink.cutting_share": 0.5, "precision": "fp32"}
-    options = {"budget": "30%", "epochs": 2, "quiet": True, "settings": settings}
-    expected = cafenet.shrink(model, train, train, **options).model
-    with taped_graphs() as graphs:
-        actual = cafenet.shrink(model, train, train, **options).model
-    torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=1e-3, atol=1e-4)
-    assert graphs.recordings >= 2

@@ -126,3 +126,11 @@ def test_a_complex_parameter_learns(optimizer):
 
     state = trained(Filter(), Batches(blobs()), settings={"optimizer": optimizer})
     assert state["gains"].imag.any()
+
+
+@pytest.mark.parametrize(("is_sorted", "has_learnt"), [(True, True), (True, False), (False, True)])
+def test_sorted_batches_leave_learnt_statistics_alone(is_sorted, has_learnt):
+    model = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 3))
+    model[0].running_mean.fill_(has_learnt)
+    state = trained(model, Batches(blobs(), is_sorted=is_sorted))
+    assert (state["0.num_batches_tracked"] == 0) == (is_sorted and has_learnt)

@@ -19,6 +19,7 @@ from cafenet.tasks.batch import Forward
 class Batches:
     batches: Any
     loss: Any = F.cross_entropy
+    is_sorted: bool = False
 
     def batches_per_epoch(self, ranks):
         return len(self.batches) if hasattr(self.batches, "__len__") else None
