@@ -90,7 +90,7 @@ def minmin(device: str) -> Findings:
     size = (2, 8) if hardware.device.type == "cpu" else (128, 32)
     train = _batches(partial(_images, *size), hardware)
     data, settings = (train * 2, train[:1]), {"device": device}
-    call = partial(cafenet.run, model="resnet56", data=data, settings=settings)
+    call = partial(cafenet.run, model=partial(_ours, "resnet56"), data=data, settings=settings)
     return {"ResNet-56": _in_turns(partial(_in_a_folder, call), train[0], None)}
 
 

@@ -8,7 +8,6 @@ from cafenet.engine.distributed import Ranks
 from cafenet.engine.hardware import Hardware, Runtime
 from cafenet.engine.muon import Muon
 from cafenet.engine.optimizer import Optimizer, rate_factor
-from cafenet.methods.budgets import resolve_budget
 from cafenet.methods.supernet_steps import MaskedStep, MinMinStep, supernet_step
 from cafenet.methods.supernet_training import width_sampler
 from cafenet.recipes.schema import SupernetSettings, TrainingSettings
@@ -148,7 +147,7 @@ def test_a_layer_may_get_its_first_gradient_late():
 @pytest.mark.parametrize("share", [0.0, 0.5, 1.0])
 def test_a_share_of_the_draws_lands_on_the_budget(share):
     net = cafenet.Supernet(chain(3, *[64] * 6), torch.zeros(2, 3, 4, 4), align=2)
-    constraints, rng = resolve_budget(net, "80%", 0.1, None, "it"), np.random.default_rng(0)
+    constraints, rng = net._constraints("80%"), np.random.default_rng(0)
     draw = width_sampler(net.space(0.1), constraints, share)
     loads = np.array([net.flops(draw(rng)) / constraints.limits["flops"] for _ in range(200)])
     assert np.mean((loads > 0.9) & (loads <= 1)) == pytest.approx(share, abs=0.08)

@@ -1,7 +1,7 @@
 """On a device with graphs, the commands keep the host out of their steps, and their results."""
 
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -17,7 +17,7 @@ from cafenet.engine.trainer import Trainer
 from cafenet.methods.supernet_steps import can_be_masked
 from cafenet.runs.folder import CANDIDATES, METRICS, RunFolder
 from tests.graphs import is_read, taped_graphs
-from tests.support import TINY, Wired, batches_of, chain, conv, image_task
+from tests.support import TINY, batches_of, chain, image_task
 
 REFUSAL = "runs without a CUDA graph"
 
@@ -138,13 +138,12 @@ def test_run_gives_with_masks_in_graphs_what_it_gives_with_slices(stripes, sandw
         assert masked == pytest.approx(sliced, rel=1e-3)
 
 
-@pytest.mark.parametrize("scales", [False, True])
-def test_a_model_that_asks_for_its_width_is_not_masked(scales):
-    def forward(model, images):
-        features = model.a(images)
-        return (model.b(features) * (features.shape[1] if scales else 1)).sin()
-
+def test_masks_serve_only_where_they_give_what_slices_give(monkeypatch):
     images, labels = torch.randn(8, 3, 4, 4), torch.arange(8) % 3
-    model = Wired(forward, 8, a=conv(16, 32), b=nn.Conv2d(32, 8, 1))
+    model, task = chain(3, 32, 32), image_task(images, labels)
     net = cafenet.Supernet(model, images)
-    assert can_be_masked(net, image_task(images, labels)) != scales
+    model[0][1] = nn.GroupNorm(1, 32)
+    assert can_be_masked(net, task)
+    assert not can_be_masked(cafenet.Supernet(model, images), task)
+    monkeypatch.setattr("supernet.layout.Masker.masked", lambda *arguments: nullcontext())
+    assert not can_be_masked(net, task)
