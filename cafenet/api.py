@@ -32,7 +32,7 @@ from cafenet.tasks.data_file import UserData
 from cafenet.tasks.images.loading import DataSource
 from cafenet.tasks.metrics import Evaluate
 from cafenet.zoo.network_files import load_network
-from cafenet.zoo.sources import ModelSource
+from cafenet.zoo.sources import ModelSource, is_users_code
 from cafenet.zoo.weights import PRETRAINED
 from supernet.tensors import device_of
 
@@ -321,9 +321,10 @@ def _stored_result(
     """Read at once, since only the first rank has the folder, and the folder may go."""
     original = context.sources.model
     networks = {"base": Exportable(original, context.card, context.calls, original)}
+    source = original if is_users_code(context.card.model) else None
     for name in (*record.networks, *record.others):
         if writer.has_network(name):
-            network, card = writer.load_network(name, original)
+            network, card = writer.load_network(name, source)
             card = card.model_copy(update={"outputs": context.card.outputs})
             networks[name] = Exportable(network.to(device), card, context.calls, original)
     return Result(record, networks.__getitem__)

@@ -3,6 +3,7 @@
 import argparse
 import csv
 from collections.abc import Mapping
+from dataclasses import replace
 from math import prod
 from pathlib import Path, PurePath
 from statistics import mean
@@ -26,6 +27,7 @@ from experiments.channel_bench import (
     widths_of,
 )
 from experiments.harness import RESULTS, publish, table_of
+from search.stages import Stage
 
 Table = dict[str, dict[str, float]]
 
@@ -68,14 +70,14 @@ def drawn_keys(table: Table) -> tuple[list[str], list[str]]:
 
 def by_a_supernet(settings: Flat, data: str, out: Path, keys: list[str]) -> Ranking:
     """What the search screens `keys` by, and the search's own top ten."""
-    with open_pipeline(Request(settings, BenchNet, data), RunFolder(out)) as pipeline:
-        net, search, home = pipeline.first_supernet(), pipeline.recipe.search, PurePath("ranking")
+    with open_pipeline(Request(settings, "run", BenchNet, data), RunFolder(out)) as pipeline:
+        home, context = PurePath("ranking"), pipeline.context
+        method = replace(pipeline.method, home=home)
+        net, search = pipeline.first_supernet(method), method.settings
         scorer = pipeline.scorer(net, search)
         batches = min(search.screen_batches, scorer.batch_count)
         scores = {key: scorer.score(widths_of(net, key), batches, True).value for key in keys}
-        space = net.space(pipeline.space.min_ratio)
-        searching = pipeline.search(net, space, pipeline.constraints, search, home)
-        searching.winner("Searching", net.uniform(1.0))
+        method.select(net, Stage(1, context.constraints.limits, 1), [])
     # A candidate that survived more rounds of halving is ahead of any that did not.
     reached = {
         key_of(net, line["widths"]): (line["batches"], line["score"])

@@ -7,11 +7,10 @@ from typing import Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from cafenet.recipes.reading import BUNDLED, read_recipe
-from cafenet.recipes.schema import BaseRecipe, Recipe, ShrinkRecipe, TrainingSettings, sections_of
+from cafenet.recipes.schema import SECTIONS, SHRINK_DEFAULTS, Recipe, TrainingSettings
 from experiments.harness import DOCS, generated_page
 
 PAGE = DOCS / "recipes.md"
-_SECTIONS = sections_of(Recipe)
 _BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
 
 
@@ -29,24 +28,25 @@ def _lines() -> Iterator[str]:
     }
     yield from _table(
         "Top level",
-        {name: field for name, field in Recipe.model_fields.items() if name not in _SECTIONS},
+        {name: field for name, field in Recipe.model_fields.items() if name not in SECTIONS},
     )
-    for section, schema in _SECTIONS.items():
+    for section, schema in (each for each in SECTIONS.items() if each[0] != "shrink"):
         left_out = shared if issubclass(schema, TrainingSettings) else {}
         yield from _table(
             f"`[{section}]`",
             {name: field for name, field in schema.model_fields.items() if name not in left_out},
         )
     yield from _table("Also in `[supernet]`, `[retrain]` and `[trial]`", shared)
-    common = ", ".join(f"`{name}`" for name in BaseRecipe.model_fields)
-    own = {
-        f"{section}.{name}": field
-        for section, schema in sections_of(ShrinkRecipe).items()
-        for name, field in schema.model_fields.items()
-        if section not in BaseRecipe.model_fields
-    }
+    own = {f"shrink.{name}": field for name, field in SECTIONS["shrink"].model_fields.items()}
     yield from _table("Settings of `shrink`", own)
-    yield from ("", f"`shrink` also takes these from above: {common}.")
+    defaults = (
+        f"`{key} = {json.dumps(each)}`" for key, each in SHRINK_DEFAULTS.items() if "." in key
+    )
+    yield from (
+        "",
+        "`shrink` also takes the top level, `latency`, and `space` without `offset` and `widen`; "
+        f"on images, also `images` and `augment`. There it has {', '.join(defaults)}.",
+    )
 
 
 def _table(title: str, fields: dict[str, FieldInfo]) -> Iterator[str]:

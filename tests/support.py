@@ -82,10 +82,10 @@ def image_task(images, labels, validation=None):
     return dry_run(model, train, val, UserData(), **options, deadline=None, ranks=Ranks())
 
 
-def read_as_run(settings=None, source=None):
+def read_as_run(settings=None, source=None, quiet=True):
     """The recipe and the data that `run` makes of these."""
     request = Request(settings or {}, images=source)
-    settings, data = read_images(request.settings(), "run", source, Progress(quiet=True))
+    settings, data = read_images(request.settings(), "run", source, Progress(quiet))
     return validate(settings), data
 
 

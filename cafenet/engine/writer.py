@@ -122,7 +122,7 @@ class RunWriter:
     def has_network(self, name: str) -> bool:
         return self._folder.network_path(name).exists()
 
-    def load_network(self, name: str, original: nn.Module) -> tuple[nn.Module, ModelCard]:
+    def load_network(self, name: str, original: nn.Module | None) -> tuple[nn.Module, ModelCard]:
         """The other ranks get the file's bytes, since a user's class may not be picklable."""
         path = self._folder.network_path(name)
         if self.ranks.size == 1:

@@ -132,6 +132,8 @@ def validate(settings: Flat, command: str = "run") -> Recipe:
     elif command != "shrink":
         raise InputError('The setting budget should be a cost such as "50%", but is None.')
     _check_combinations(recipe)
+    if command == "run":
+        _check_importance(recipe)
     return recipe
 
 
@@ -192,7 +194,6 @@ def _listed(key: str, value: Any) -> Any:
 def _check_combinations(recipe: Recipe) -> None:
     if recipe.latency.runtime == "onnxruntime" and recipe.latency.device != "cpu":
         raise InputError("ONNX Runtime is timed on the CPU only, so latency.device must be cpu.")
-    _check_importance(recipe)
     if recipe.search.flops_exponent and recipe.search.metric != "accuracy":
         raise InputError("search.flops_exponent weighs an accuracy. Set search.metric=accuracy.")
     if recipe.retrain.distill and not recipe.weights:

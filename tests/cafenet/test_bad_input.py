@@ -5,7 +5,6 @@ from torch import nn
 
 import cafenet
 from cafenet.methods.request import Request
-from cafenet.progress import Progress
 from cafenet.recipes.reading import BUNDLED, flatten, read_recipe, validate
 from cafenet.runs.widths_file import read_widths
 from tests.support import TINY, chain, write_stripes
@@ -118,7 +117,7 @@ def test_numpy_numbers_are_numbers():
 
 def test_adamw_gets_a_rate_of_its_own_unless_one_is_given():
     given = {"retrain.optimizer": "adamw", "trial.optimizer": "adamw", "trial.lr": 0.01}
-    recipe, _ = Request(given).load(Progress(quiet=True))
+    recipe = Request(given).recipe()
     assert (recipe.supernet.lr, recipe.retrain.lr, recipe.trial.lr) == (0.1, 0.001, 0.01)
 
 

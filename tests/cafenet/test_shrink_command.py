@@ -8,8 +8,8 @@ import torch
 from safetensors import safe_open
 
 import cafenet
-from cafenet.methods.sources import named_arguments
-from cafenet.progress import Progress
+from cafenet.engine.hardware import Hardware, Runtime
+from cafenet.methods.sources import load_sources, trained_model_request
 from tests.support import TINY, chain, mlp, read_json, write_stripe_folder
 
 ONCE = ("search.stages", "search.generations", "supernet.epochs", "retrain.epochs")
@@ -40,15 +40,19 @@ def test_a_finished_run_brings_its_weights_and_its_data(cli, finished):
     assert result["base"]["flops"] == before["flops"]
     assert result["base"]["test_accuracy"] == pytest.approx(before["test_accuracy"], abs=1e-3)
     assert cafenet.evaluate("a") == pytest.approx(result["searched"]["test_accuracy"], abs=1e-3)
-    assert "Estimated time: about" in outcome.err
+    assert "Preset convnet: convolutions carry" in outcome.err
     with safe_open("a.safetensors", "pt") as file:
         assert json.dumps(read_json(finished / "result.json")["input"]["mean"]) in "".join(
             file.metadata().values()
         )
 
 
+def sources_of(given):
+    return load_sources(trained_model_request(given), Runtime(Hardware.choose("cpu")), None)
+
+
 def test_max_drop_is_judged_on_images_that_neither_train_nor_test(finished):
-    data = named_arguments({"model": finished, "shrink.max_drop": 1}, Progress(quiet=True)).data
+    data = sources_of({"model": finished, "shrink.max_drop": 1}).own
     assert data.val.split.examples is data.test.split.examples is not data.train.split.examples
     assert sorted([*data.val.split.indices, *data.test.split.indices]) == list(range(30))
 
@@ -97,9 +101,9 @@ def test_a_hub_model_gets_its_own_size_and_interpolation(monkeypatch):
     given = {"model": "timm:resnet18.a1_in1k", "weights": "weights.pt", "budget": "50%"}
     given["data"] = str(write_stripe_folder(Path("pictures")))
     for settings, side in (({}, 224), ({"images.size": 12}, 12)):
-        card = named_arguments(given | settings, Progress(quiet=True)).card
-        assert card["input"]["shape"] == [3, side, side]
-        assert card["data"]["interpolation"] == "bicubic"
+        card = sources_of(given | settings).card
+        assert card["input"].shape == [3, side, side]
+        assert card["data"].interpolation == "bicubic"
 
 
 def test_own_weights_get_a_warning_unless_their_normalisation_is_given(stripes, recwarn):
@@ -111,10 +115,10 @@ def test_own_weights_get_a_warning_unless_their_normalisation_is_given(stripes, 
         "data": str(stripes),
     }
     stated = {"images.mean": [0.5] * 3, "images.std": [0.25] * 3}
-    assert named_arguments(given | stated, Progress(quiet=True)).card["input"]["std"] == [0.25] * 3
+    assert sources_of(given | stated).card["input"].std == [0.25] * 3
     assert not recwarn
     with pytest.warns(UserWarning, match="set images.mean"):
-        named_arguments(given, Progress(quiet=True))
+        sources_of(given)
 
 
 @pytest.fixture

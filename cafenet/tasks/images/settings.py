@@ -72,7 +72,7 @@ def read_images(
             f"images.size={side}."
         )
     _check_settings(validate(settings, command), data)
-    progress.say(_summary(data))
+    progress.say(summary(data))
     return settings, data
 
 
@@ -119,7 +119,7 @@ def _check_settings(recipe: Recipe, data: Data) -> None:
         )
 
 
-def _summary(data: Data) -> str:
+def summary(data: Data) -> str:
     """The splits, the classes and their counts, the shape, the values, and what was left out."""
     origin = ", set aside from the same data" if data.split_by_us else ""
     lines = [

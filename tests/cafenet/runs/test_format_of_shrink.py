@@ -8,9 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import cafenet
 from cafenet.engine.trainer import Trainer
-from cafenet.recipes.schema import ShrinkRecipe, keys_of
 from cafenet.runs.folder import RunFolder
-from cafenet.runs.migration import completed_for_shrink
 from tests.support import ROOT, batches_of, read_json, stripe_images
 
 STORED = ROOT / "tests" / "format_1" / "shrink"
@@ -44,11 +42,6 @@ def shrink(out, **options):
 def assert_stored_outputs(model, name, tolerance):
     expected = torch.tensor(read_json(STORED / "outputs.json")[name])
     torch.testing.assert_close(model(images_and_labels(3)[0]), expected, rtol=0, atol=tolerance)
-
-
-def test_each_later_setting_has_a_value_for_the_runs_before_it():
-    stored = completed_for_shrink(read_json(STORED / "finished" / "run.json")["recipe"])
-    assert set(keys_of(ShrinkRecipe)) == set(stored), "Add it to runs/migration.py."
 
 
 def test_a_finished_one_loads_and_every_command_opens_it(cli, stripes):

@@ -1,13 +1,10 @@
 """A folder continues with the settings that it stored, whatever the defaults have become."""
 
-import json
 import shutil
 from pathlib import Path
 
-import pytest
-
 from cafenet.recipes.reading import BUNDLED
-from cafenet.recipes.schema import KEYS
+from cafenet.recipes.schema import keys_of
 from cafenet.runs.migration import completed
 from tests.support import ROOT, TINY, read_json
 
@@ -15,12 +12,12 @@ STORED = ROOT / "tests" / "format_1"
 
 
 def test_every_setting_has_a_frozen_value_for_runs_that_predate_it():
-    assert sorted(completed({})) == sorted(KEYS)
+    assert {*completed({}), "capture"} == set(keys_of("run"))
 
 
 def test_a_released_command_continues_after_the_defaults_changed(cli, stripes, monkeypatch):
     changed = {"retrain.lr": 0.5, "search.bins": "equal", "augment.flip": False}
-    monkeypatch.setattr("cafenet.tasks.images.preparing.suited_defaults", lambda *_: changed)
+    monkeypatch.setattr("cafenet.tasks.images.settings._defaults", lambda *_: changed)
     old = shutil.copytree(STORED / "run", "old")
     stored = read_json("old/result.json")
     Path("old/result.json").unlink()
@@ -32,18 +29,11 @@ def test_a_released_command_continues_after_the_defaults_changed(cli, stripes, m
     }
 
 
-@pytest.mark.parametrize("is_released", [False, True])
-def test_a_changed_bundled_recipe_continues_and_another_is_refused(
-    is_released, cli, stripes, monkeypatch
-):
+def test_a_changed_bundled_recipe_continues_and_another_is_refused(cli, stripes, monkeypatch):
     monkeypatch.setitem(BUNDLED, "digits", Path(shutil.copy(BUNDLED["digits"], "digits.toml")))
     options = ("--model=vgg11@0.0625", "--data", stripes, "--budget=50%", "--out", "a")
     assert cli("train", "digits", *options).status == 0
     begun = read_json("a/run.json")
-    if is_released:
-        Path("a/run.json").write_text(
-            json.dumps({k: v for k, v in begun.items() if k != "bundled"})
-        )
     Path("digits.toml").write_text("supernet.epochs = 9")
     assert cli("train", "digits", *options).status == 0
     assert read_json("a/run.json")["recipe"] == begun["recipe"]

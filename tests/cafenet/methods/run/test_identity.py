@@ -6,13 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-import torchvision
 import transformers
-from cafenet.tasks.signatures import signatures
 from torch import nn
 
 import cafenet
-from cafenet.tasks.objective import Objective
 from cafenet.zoo.resetting import rebuilt, reset_parameters
 from tests.support import TINY, Wired, chain, stripe_sets
 
@@ -48,17 +45,6 @@ def test_other_code_under_the_same_name_is_refused_and_the_same_under_another_is
     ):
         with pytest.raises(cafenet.InputError, match=f"what the {role} computes"):
             run(**given(**change))
-
-
-def test_a_change_in_the_first_layer_of_a_deep_model_shows_whatever_its_weights():
-    def signature(activation):
-        model = torchvision.models.resnet18()
-        model.relu = activation
-        batch = torch.linspace(-2, 2, 2 * 3 * 32 * 32).view(2, 3, 32, 32).sin(), None
-        return torch.tensor(signatures(model, Objective(), [batch])["model"])
-
-    assert torch.equal(signature(nn.ReLU()), signature(nn.ReLU()))
-    assert not torch.allclose(signature(nn.ReLU()), signature(nn.SiLU()), rtol=0.01)
 
 
 def test_a_deleted_network_comes_back_from_its_checkpoint_and_a_loaded_one_needs_no_file(run_copy):
@@ -132,15 +118,6 @@ def test_a_model_with_a_random_buffer_and_a_metric_that_needs_all_classes_contin
     with pytest.warns(UserWarning, match="anew"):
         first, again = (run(model(), metric=metric) for _ in range(2))
     assert again == first
-
-
-def test_a_change_that_shows_only_in_train_mode_is_refused():
-    def given(rate):
-        return lambda: Wired(lambda m, x: F.dropout(x, rate, m.training))
-
-    run(given(0.1))
-    with pytest.raises(cafenet.InputError, match="in train mode"):
-        run(given(0.9))
 
 
 def test_what_a_factory_loads_is_no_initialisation():

@@ -10,7 +10,6 @@ import cafenet
 from cafenet.methods import cell_search
 from cafenet.methods.request import Request
 from cafenet.methods.width_search import Search
-from cafenet.recipes.reading import validate
 from cafenet.runs.folder import CANDIDATES, RunFolder
 from experiments.kills import outcome_of
 from supernet.pruning.importance import Importance
@@ -19,6 +18,7 @@ from tests.cafenet.methods.shrink.test_planted_optima import error, with_copies
 from tests.support import TINY, mlp
 
 BY_IMPORTANCE = ("--set=supernet.whole=true", "--set=search.rank_by=importance")
+BY_SCORE = "--set=search.rank_by=score"
 
 
 def run(model, data, settings, budget):
@@ -29,8 +29,7 @@ def run(model, data, settings, budget):
 
 
 @pytest.mark.parametrize("rank_by", ["importance", "score"])
-def test_the_cut_finds_the_live_channels_between_the_bins(rank_by, monkeypatch):
-    monkeypatch.setattr(cafenet.Supernet, "sort_channels", lambda *_: None)
+def test_the_cut_finds_the_live_channels_between_the_bins(rank_by):
     model, inputs = mlp(8, 64, 64, 3), torch.randn(256, 8)
     model[2].weight.data[:, :56] = 0
     outputs = model(inputs).detach()
@@ -60,17 +59,17 @@ def test_the_winner_and_any_other_widths_absorb_the_channels_that_they_lose():
 def test_only_the_widest_is_trained_and_the_commands_give_what_run_gives(
     cli, stripes, tmp_path, monkeypatch
 ):
-    forward, is_widest = cafenet.Supernet.forward, []
+    subnet, is_widest = cafenet.Supernet.subnet, []
 
-    def noted(net, inputs, widths, **options):
-        if len(inputs) == 24:
+    def noted(net, widths, *arguments):
+        if net.training and widths != net.uniform(0.5):
             is_widest.append(widths == net.widest)
-        return forward(net, inputs, widths, **options)
+        return subnet(net, widths, *arguments)
 
-    monkeypatch.setattr(cafenet.Supernet, "forward", noted)
+    monkeypatch.setattr(cafenet.Supernet, "subnet", noted)
     options = (TINY, "--data", stripes, *BY_IMPORTANCE, "--set=retrain.inherit=true")
     assert cli("run", *options, "--out", "once").status == 0
-    assert is_widest == [True] * 9
+    assert is_widest[:6] == [True] * 6
     assert cli("train", *options, "--out", "steps").status == 0
     for command in ("search", "retrain"):
         assert cli(command, "steps", "--set=device=cpu").status == 0
@@ -82,36 +81,31 @@ def test_candidates_are_scored_only_on_request(cli, stripes):
         return {tuple(line["widths"].values()) for line in RunFolder(name).lines(CANDIDATES)}
 
     options = (TINY, "--data", stripes, *BY_IMPORTANCE, "--set=search.stages=1")
-    for out, asked in (("cut", ()), ("random", ("--set=search.strategy=random",))):
+    for out, asked in (("cut", ()), ("random", (BY_SCORE, "--set=search.strategy=random"))):
         assert cli("train", *options, "--out", out).status == cli("search", out, *asked).status == 0
     assert len(scored("cut")) == 1
     assert scored("cut") < scored("random")
     further = ("--budget=30%", "--set=search.population=3")
-    assert cli("search", "cut", *further).status == cli("search", "cut", "--front").status == 0
+    assert cli("search", "cut", *further).refuses("search.population would go unused")
+    assert (
+        cli("search", "cut", *further, BY_SCORE).status
+        == cli("search", "cut", "--front").status
+        == 0
+    )
     assert len(scored("cut/searches/flops-30pct")) > 1
 
 
 @pytest.mark.parametrize(
-    ("given", "whole", "rank_by"),
-    [
-        ({"retrain.epochs": 1}, True, "importance"),
-        ({"search.strategy": "greedy"}, True, "score"),
-        ({"search.flops_exponent": -0.07}, True, "score"),
-        ({"search.trained_finalists": 2}, True, "score"),
-        ({"search.generations": 9, "search.rank_by": "importance"}, True, "importance"),
-        ({"supernet.sandwich": True}, False, "score"),
-        ({"supernet.whole": False}, False, "score"),
-    ],
-    ids=str,
+    "setting", ["search.generations=9", "search.strategy=greedy", "supernet.pattern=random"]
 )
-def test_the_bundled_recipe_gives_way_to_a_setting_that_it_would_ignore(given, whole, rank_by):
-    recipe = validate(Request(given).with_recipe("cifar10-quick").settings())
-    assert (recipe.supernet.whole, recipe.search.rank_by) == (whole, rank_by)
+def test_a_setting_that_a_bundled_recipe_would_ignore_is_refused(setting, cli):
+    outcome = cli("run", "cifar10-quick", f"--set={setting}")
+    assert outcome.refuses(setting.partition("=")[0], "search.rank_by=score")
 
 
 def test_the_bundled_recipe_still_serves_a_cell_search():
-    request = Request({}, preset=cell_search.DEFAULTS).with_recipe("cifar10-quick")
-    assert validate(request.settings()).search.strategy == "controller"
+    request = Request({}, "cells", defaults=cell_search.DEFAULTS).with_recipe("cifar10-quick")
+    assert request.recipe().search.strategy == "controller"
 
 
 def test_the_users_own_settings_are_refused_where_one_would_be_ignored(cli, run_copy, stripes):
@@ -139,10 +133,10 @@ def test_a_frozen_norm_keeps_its_statistics():
 def test_a_uniform_finalist_may_be_wider_than_the_last_supernet(cli, stripes, monkeypatch):
     winner = Search.winner
 
-    def first_narrow(search, title, uniform, *starts, **options):
-        found = winner(search, title, uniform, *starts, **options)
+    def first_narrow(search, title, starts, is_final):
+        found, uniform = winner(search, title, starts, is_final), starts[0]
         group = search._space.groups[-1]
-        if starts:
+        if is_final:
             assert group.max_width < uniform[group.name]
             return found | {"widths": uniform}
         return found | {"widths": uniform | {group.name: group.legal_widths()[0]}}

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from torch.utils.data import TensorDataset
 
 import cafenet
+from cafenet.methods.pruning import Pruning
+from cafenet.methods.scoring import Scorer
 from cafenet.methods.width_search import Search
 from cafenet.runs.folder import METRICS, RunFolder
 from cafenet.runs.tensor_files import load_tensors
@@ -46,7 +48,7 @@ def test_the_winner_inherits_the_channels_of_its_own_pattern(stages, monkeypatch
         return found | {"pattern": 2 if found["widths"]["0"] == 48 else 0}
 
     monkeypatch.setattr(Search, "winner", with_pattern)
-    monkeypatch.setattr(cafenet.Supernet, "sort_channels", lambda *_: None)
+    monkeypatch.setattr(Pruning, "measure", lambda *_: None)
     model = mlp(8, 64, 3)
     bins = {"search.first_bin_size": 8.0, "search.last_bin_size": 8.0, "search.stages": stages}
     small, _ = run(model, bins, budget="75%" if stages == 1 else "50%")
@@ -72,3 +74,17 @@ def test_with_distillation_the_loss_is_the_distance_from_the_original():
 def test_a_module_that_is_drawn_anew_gets_a_warning_which_points_to_shrink():
     with pytest.warns(UserWarning, match=r"anew.*cafenet\.shrink"):
         run(mlp(8, 32, 3), {}, weights=None)
+
+
+def test_a_baseline_and_a_further_winner_inherit_the_channels_of_their_best_pattern(monkeypatch):
+    monkeypatch.setattr(Pruning, "measure", lambda *_: None)
+    monkeypatch.setattr(Scorer, "_mean", lambda scorer, widths, pattern, *_: float(pattern == 2))
+    model, bins = mlp(8, 64, 3), {"search.first_bin_size": 8.0, "search.last_bin_size": 8.0}
+    _, tensors = run(model, bins, budget="50%")
+    given = {"model": model, "data": (TensorDataset(*tensors),) * 2, "quiet": True}
+    (name,) = cafenet.search("a", budget="75%", **given)
+    cafenet.retrain("a", network=name, **given)
+    # Pattern 2 of six bins is the first four, and then the sixth and the seventh.
+    for network in (name, f"{name}-uniform"):
+        small = cafenet.load("a", model=model, network=network)
+        assert rows_kept(small, model) == [*range(32), *range(40, 56)]

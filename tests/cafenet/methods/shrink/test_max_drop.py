@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from cafenet.methods.shrinking.cutting import Cutter
 from torchmetrics import MeanSquaredError
 
 from cafenet.engine.trainer import Trainer
 from cafenet.errors import InputError
+from cafenet.methods.pruning import Pruning
 from tests.support import batches_of, blobs, mlp, read_json, shrink
 
 FINE = {"space.align": 1}
@@ -138,7 +138,7 @@ def test_a_killed_descent_goes_on_from_its_last_stage(trained, monkeypatch):
     def descent(out):
         return within(3, trained, blobs(512), out=out, budget="12%", **TRAINING)
 
-    whole, search, begun = descent("whole"), Cutter.search, []
+    whole, search, begun = descent("whole"), Pruning.measure, []
     stages = read_json("whole/stages.json")["stages"]
 
     def dying_once(cutter, net, stage):
@@ -147,7 +147,7 @@ def test_a_killed_descent_goes_on_from_its_last_stage(trained, monkeypatch):
             raise KeyboardInterrupt
         return search(cutter, net, stage)
 
-    monkeypatch.setattr(Cutter, "search", dying_once)
+    monkeypatch.setattr(Pruning, "measure", dying_once)
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             descent("killed")

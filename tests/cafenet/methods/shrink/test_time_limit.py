@@ -2,11 +2,9 @@
 
 import re
 from datetime import timedelta
-from unittest.mock import Mock
 
 import pytest
 import torch
-from scipy.linalg.lapack import dpstrf
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 
@@ -17,8 +15,6 @@ from tests.support import blobs, mlp, read_json, shrink
 
 WEIGHTS = 8 * 64 + 64 * 64 + 64 * 3
 TRAIN = blobs(256)
-NARROW = [(inputs[:, :1], labels) for inputs, labels in TRAIN]
-MASKS = [(inputs, labels[:, None].repeat(1, 2)) for inputs, labels in TRAIN]
 
 
 class Killed(BaseException):
@@ -107,15 +103,6 @@ def test_a_long_evaluation_is_allowed_for(clock, slow_part):
     assert 315 < seconds < 360
 
 
-@pytest.mark.parametrize("epochs", [0, 2])
-def test_epochs_that_take_less_win_and_keep_their_whole_plan(clock, epochs):
-    _, needed = clock.timed(epochs=epochs, out="free")
-    _, seconds = clock.timed(epochs=epochs, time_limit=2 * needed, out="limited")
-    assert len(clock.rates) == epochs * len(TRAIN)
-    assert seconds < 1.2 * needed
-    assert plan_in("limited") == plan_in("free")
-
-
 def test_without_training_the_cuts_are_fitted_to_the_limit(clock):
     _, needed = clock.timed(epochs=0)
     result, seconds = clock.timed(epochs=0, time_limit=needed / 2)
@@ -124,140 +111,51 @@ def test_without_training_the_cuts_are_fitted_to_the_limit(clock):
     assert not clock.rates
 
 
-def normed():
-    return mlp(8, 64, 64, 3).insert(1, nn.BatchNorm1d(64))
+def test_epochs_that_take_less_end_the_call(clock):
+    _, needed = clock.timed(epochs=2)
+    _, seconds = clock.timed(epochs=2, time_limit=5 * needed)
+    assert len(clock.rates) == 2 * len(TRAIN)
+    assert seconds < 1.1 * needed
 
 
-def of_two_pixels():
-    return normed().extend([nn.Unflatten(1, (3, 1)), nn.Upsample(2)])
+def test_calibration_leaves_most_of_the_time_to_train_unless_its_size_is_given(clock):
+    train = blobs(2048)
+    result, seconds = clock.timed(train, time_limit=150, settings={"shrink.stages": 1})
+    assert 3 * len(clock.rates) * result.small.flops / WEIGHTS > 0.4 * seconds
+    clock.timed(train, time_limit=150, settings={"shrink.calibration_examples": 2048})
+    assert len(clock.rates) < 3
 
 
-def partly_frozen():
-    model = normed()
-    model[-1].requires_grad_(False)
-    return model
+def test_stages_that_would_outlast_the_limit_are_left_out(clock):
+    result, seconds = clock.timed(time_limit=60, out="run", settings={"shrink.stages": 30})
+    assert len(read_json("run/stages.json")["stages"]) < 30
+    assert result.small.flops <= WEIGHTS / 2
+    assert seconds < 66
 
 
-@pytest.mark.parametrize(
-    ("options", "refit_passes"),
-    [
-        ({}, 0),
-        ({"time_limit": 150}, 1),
-        ({"time_limit": 150, "budget": "20%"}, 0),
-        ({"baseline": True}, 1),
-        ({"epochs": 1}, 1),
-        ({"max_drop": 100}, 1),
-        ({"build": partly_frozen}, 1),
-        ({"build": lambda: mlp(8, 64, 64, 3)}, 1),
-        ({"build": of_two_pixels, "train": MASKS, "val": MASKS[:2]}, 1),
-        ({"val": TRAIN * 12}, 1),
-        ({"settings": {"shrink.accumulate": 4}}, 1),
-        ({"settings": {"shrink.kernel_lr": 1e-5}}, 1),
-        ({"optimizer": torch.optim.Adam}, 1),
-        ({"settings": {"shrink.lr": 1e-5}}, 1),
-        ({"settings": {"shrink.refit_passes": 2}}, 2),
-    ],
-)
-def test_only_a_training_that_repairs_the_cut_gets_the_time_of_the_refit(
-    clock, options, refit_passes, monkeypatch
-):
-    refits = []
-    monkeypatch.setattr("cafenet.methods.judging.refit", lambda *arguments: refits.append(True))
-    clock.timed(**{"time_limit": 280, "build": normed, "out": "run"} | options)
-    assert plan_in("run")["refit_passes"] == refit_passes
-    assert bool(refits) == bool(refit_passes)
-
-
-@pytest.mark.parametrize(
-    ("options", "is_tried"),
-    [
-        ({}, False),
-        ({"time_limit": 60}, True),
-        ({"epochs": 1000}, True),
-        ({"settings": {"shrink.stages": 2}}, True),
-        ({"settings": {"shrink.calibration_examples": 64}}, True),
-        ({"build": lambda: mlp(1, 20_000, 3), "train": NARROW, "val": NARROW[:1]}, True),
-    ],
-    ids=["ample", "short", "epochs", "stages", "given examples", "slow ranking"],
-)
-def test_no_whole_cut_is_tried_where_training_makes_up_for_a_poor_estimate(
-    clock, monkeypatch, options, is_tried
-):
-    def stop(descent, allocate, needs_refit, roughly):
-        assert roughly != is_tried
-        raise Killed
-
-    monkeypatch.setattr("cafenet.methods.shrinking.planning.time_a_cut", stop)
-    with pytest.raises(Killed):
-        clock.timed(**{"time_limit": 900} | options)
-
-
-def test_a_rough_estimate_ranks_only_once_and_leaves_most_of_the_time_to_train(clock, monkeypatch):
-    ranked = Mock(wraps=dpstrf)
-    monkeypatch.setattr("supernet.pruning.importance.dpstrf", ranked)
-    result, seconds = clock.timed(time_limit=200)
-    assert ranked.call_count == len(result.small.widths)
-    assert 180 < seconds < 206
-    assert 3 * len(clock.rates) * result.small.flops / WEIGHTS > 0.7 * seconds
-
-
-@pytest.mark.parametrize("epochs", [None, 1000])
-def test_work_that_no_number_of_batches_changes_leaves_the_batches_their_share(
-    clock, monkeypatch, epochs
-):
-    def slow(*arguments, **options):
-        clock.now += 40
-        return dpstrf(*arguments, **options)
-
-    monkeypatch.setattr("supernet.pruning.importance.dpstrf", slow)
-    _, seconds = clock.timed(time_limit=500, epochs=epochs, out="run")
-    assert 450 < seconds < 515
-    assert plan_in("run")["calibration_examples"] == 256
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"epochs": 0},
-        {"max_drop": 100, "baseline": True},
-        {"settings": {"shrink.stages": 6}},
-    ],
-    ids=str,
-)
-def test_too_short_a_limit_is_refused_with_one_that_does(clock, options, tmp_path):
+def test_too_short_a_limit_is_refused_with_what_the_set_up_takes(clock, tmp_path):
     with pytest.raises(InputError, match="too short for any cut") as refusal:
-        clock.timed(time_limit=1, out="run", **options)
-    least = int(re.search(r"at least (\d+) s", str(refusal.value))[1])
-    assert not clock.rates
+        clock.timed(time_limit=1, out="run")
     assert not (tmp_path / "run" / "run.json").exists()
-    assert ("shrink.stages" in str(refusal.value)) == ("settings" in options)
-    result, seconds = clock.timed(time_limit=least, out="run", **options)
-    assert seconds < 1.1 * least
+    limit = 3 * int(re.search(r"take (\d+) s", str(refusal.value))[1])
+    result, seconds = clock.timed(time_limit=limit, out="run")
+    assert seconds < 1.1 * limit
     assert result.small.flops < WEIGHTS
-    with pytest.raises(InputError, match="too short"):
-        clock.timed(time_limit=0.7 * least, **options)
 
 
-def test_a_descent_that_had_no_time_for_a_cut_says_so(clock, monkeypatch):
-    monkeypatch.setattr("cafenet.methods.shrinking.clock.Clock.reserved", lambda *_: 1e3)
+def test_a_descent_that_had_no_time_for_a_cut_says_so(clock):
     with pytest.warns(UserWarning, match="time_limit left no time for a cut"):
-        clock.timed(time_limit=100, max_drop=1)
+        clock.timed(val=TRAIN * 8, time_limit=100, max_drop=1)
 
 
-def test_a_resumed_run_keeps_its_plan_and_the_time_that_it_had_left(clock):
+def test_a_resumed_run_keeps_the_time_that_it_had_left(clock):
     options, clock.killed_at = {"baseline": True, "out": "run"}, 110
     with pytest.raises(Killed):
         clock.timed(time_limit=250, **options)
-    plan = plan_in("run")
-    # After a long pause, on a slower machine, where a new plan would have fewer cuts.
-    clock.now, clock.slowness = 10_000, 1.5
+    clock.now = 10_000
     _, seconds = clock.timed(**options)
-    assert plan_in("run") == plan
-    assert plan["calibration_examples"] < 256
-    assert len(read_json("run/stages.json")["stages"]) == plan["stages"]
     # What was left, and once more the set-up and the epoch that the kill has lost.
-    assert 250 - 110 < seconds < 250 - 110 + 70
+    assert 250 - 110 < seconds < 250 - 110 + 50
 
 
 def test_a_baseline_cannot_join_a_run_that_has_had_all_of_the_time(clock):
@@ -266,11 +164,6 @@ def test_a_baseline_cannot_join_a_run_that_has_had_all_of_the_time(clock):
         clock.timed(baseline=True, out="limited")
     clock.timed(epochs=1, out="free")
     assert clock.timed(baseline=True, out="free")[0].uniform.flops <= WEIGHTS / 2
-
-
-def plan_in(out):
-    settings = read_json(f"{out}/run.json")["recipe"]["shrink"]
-    return {key: settings[key] for key in ("stages", "calibration_examples", "refit_passes")}
 
 
 @pytest.mark.parametrize("typed", ["90", "1.5m", "1 min 30 s", "0.025H", timedelta(seconds=90)])

@@ -5,11 +5,9 @@ from PIL import Image
 from torch.utils.data import TensorDataset
 
 from cafenet import InputError
-from cafenet.methods.request import Request
-from cafenet.progress import Progress
 from cafenet.tasks.images.batches import Batcher, cut_out, shift_and_mirror
 from cafenet.tasks.images.sets import Streamed
-from tests.support import load, pixels_and_labels, stripe_images, write_stripes
+from tests.support import load, pixels_and_labels, read_as_run, stripe_images, write_stripes
 
 PIXELS, LABELS = stripe_images(96)
 
@@ -104,7 +102,7 @@ def test_arrays_above_the_memory_limit_stream(stripes):
 @pytest.mark.parametrize("setting", [{"images.mean": [0.5] * 3}, {"images.size": 16}])
 def test_floats_take_no_preprocessing_in_silence(setting):
     with pytest.raises(InputError, match=next(iter(setting))):
-        Request(setting, data=float_sets()).load(Progress(quiet=True))
+        read_as_run(setting, float_sets())
 
 
 def test_a_network_for_pixels_is_not_judged_on_floats(cli, finished):
@@ -114,7 +112,7 @@ def test_a_network_for_pixels_is_not_judged_on_floats(cli, finished):
 
 def test_large_grey_images_suit_the_default_model():
     np.savez("grey.npz", x=stripe_images(15, side=72)[0][..., 0], y=LABELS[:15])
-    recipe, data = Request({"data": "grey.npz"}).load(Progress(quiet=True))
+    recipe, data = read_as_run({"data": "grey.npz"})
     assert (recipe.model, data.shape) == ("torchvision:resnet18", (3, 72, 72))
 
 

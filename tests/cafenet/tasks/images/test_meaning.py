@@ -6,19 +6,22 @@ import weakref
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from PIL import Image
 
 from cafenet import InputError
-from cafenet.methods.request import Request
-from cafenet.progress import Progress
 from cafenet.tasks.images import sets
-from cafenet.tasks.objective import Objective
-from tests.support import load, stripe_images, stripe_sets, write_stripe_folder, write_stripes
+from tests.support import (
+    load,
+    read_as_run,
+    stripe_images,
+    stripe_sets,
+    write_stripe_folder,
+    write_stripes,
+)
 
 
 def prepared(data, settings=None):
-    return Request(settings or {}, data=data, objective=Objective(F.mse_loss)).load(Progress())
+    return read_as_run(settings, data, quiet=False)
 
 
 def twice(inputs, labels):

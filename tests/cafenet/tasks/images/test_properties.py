@@ -5,10 +5,10 @@ import random
 import numpy as np
 import pytest
 import torch
-from cafenet.tasks.images.checks import summary
 from PIL import ExifTags, Image
 
 from cafenet import InputError
+from cafenet.tasks.images.settings import summary
 from tests.support import load, pixels_and_labels
 
 CLASSES = ["ant", "bee", "cow"]
