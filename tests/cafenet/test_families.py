@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import cafenet
 from cafenet.methods.footprint import footprint
-from cafenet.tasks.objective import Objective
+from cafenet.tasks.calls import Caller
 from cafenet.zoo.cells import DECISIONS, NASNET_A, OPERATIONS, Cells
 from tests.reference_flops import fvcore_flops
 from tests.support import assert_right_cuts

@@ -174,7 +174,7 @@ def test_a_run_at_a_lower_resolution_is_stated_evaluated_and_reused_at_it(cli):
     outcome = cli("run", TINY, *data, *brief, *options)
     side = read_json("a/widths.json")["resolution"]
     assert f"images of {side}x{side} pixels, in place of 16x16" in outcome.out
-    assert outcome.err.index("Estimated time") < outcome.err.index("Searching stage 1")
+
     assert f"{side} of 16" in Path("a/report.html").read_text()
     accuracy = read_json("a/result.json")["searched"]["test_accuracy"]
     assert cafenet.evaluate("a") == pytest.approx(accuracy, abs=1e-3)

@@ -47,7 +47,7 @@ def test_a_module_is_left_unchanged_and_its_class_comes_back(stripes):
 
 
 def test_a_loss_without_a_gradient_is_refused(stripes):
-    with pytest.raises(cafenet.InputError, match="must return a tensor"):
+    with pytest.raises(cafenet.InputError, match="must be a scalar tensor"):
         cafenet.run(TINY, data=stripes, loss=lambda *both: F.cross_entropy(*both).item())
 
 

@@ -184,7 +184,7 @@ MISTAKES = {
     "must call the `model`": lambda: {"batch_loss": lambda model, batch: model[0](batch[0]).sum()},
     "either `loss` or `batch_loss`": lambda: {"loss": F.cross_entropy, "batch_loss": print},
     "`metric` must be a function": lambda: {"metric": "accuracy"},
-    "must be a function such as": lambda: {"optimizer": torch.optim.SGD(mlp(2, 2).parameters())},
+    "must be a function": lambda: {"optimizer": torch.optim.SGD(mlp(2, 2).parameters())},
     "not the original's": lambda: {"optimizer": lambda _: torch.optim.SGD(mlp(2, 2).parameters())},
     "closure": lambda: {"optimizer": torch.optim.LBFGS},
     r"shrink\.lr would go unused": lambda: {

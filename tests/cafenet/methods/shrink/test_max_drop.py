@@ -87,18 +87,25 @@ def test_a_metric_that_is_not_a_number_does_not_qualify():
     assert 40 <= result.model[0].out_features < 46
 
 
-def test_an_error_must_be_negated():
+@pytest.mark.parametrize(("metric", "sign"), [(MeanSquaredError(), 1), (F.mse_loss, 1), (-MeanSquaredError(), -1)])
+def test_an_error_may_rise_by_max_drop_however_it_is_given(metric, sign):
     model, inputs = mlp(8, 32, 1), torch.randn(64, 8)
-    train, error = batches_of(inputs, model(inputs).detach()), MeanSquaredError()
-    with pytest.raises(InputError, match="Negate it"):
-        within(1e-4, model, train, loss=F.mse_loss, metric=error)
-    with pytest.warns(UserWarning, match="reversed"):
-        shrink(model, train, loss=F.mse_loss, metric=error, epochs=0)
-    result = within(1e-4, model, train, loss=F.mse_loss, metric=-error)
-    assert -1e-4 <= result.small.metric < 0
-    assert result.small.metric == pytest.approx(
-        -F.mse_loss(result.model(inputs), model(inputs)).item(), rel=1e-3
-    )
+    train = batches_of(inputs, model(inputs).detach())
+    result = within(1e-4, model, train, loss=F.mse_loss, metric=metric)
+    error = F.mse_loss(result.model(inputs), model(inputs)).item()
+    assert 0 < error <= 1e-4
+    assert result.small.metric == pytest.approx(sign * error, rel=1e-3)
+    assert "worse than the original" in repr(result)
+
+
+def test_a_max_drop_that_limits_nothing_is_refused_and_a_missed_budget_gets_a_warning(trained):
+    def share_right(outputs, labels):
+        return (outputs.argmax(1) == labels).float().mean()
+
+    with pytest.raises(InputError, match="max_drop=1 limits nothing"):
+        within(1.0, trained, blobs(512), metric=share_right)
+    with pytest.warns(UserWarning, match="of its limit on flops"):
+        within(1.0, trained, blobs(512), budget="4%")
 
 
 @pytest.fixture(scope="module")

@@ -43,7 +43,7 @@ class WorkClock:
 
 @pytest.fixture
 def clock(monkeypatch):
-    clock, step = WorkClock(), Optimizer.step
+    clock, step = WorkClock(), Optimizer.set_rate
 
     def noted(optimizer, factor):
         if clock.killed_at and clock.now > clock.killed_at:
@@ -53,7 +53,7 @@ def clock(monkeypatch):
         step(optimizer, factor)
 
     monkeypatch.setattr("time.perf_counter", lambda: clock.now)
-    monkeypatch.setattr(Optimizer, "step", noted)
+    monkeypatch.setattr(Optimizer, "set_rate", noted)
     monkeypatch.setattr("cafenet.api.draw_report", lambda writer: None)
     with register_module_forward_hook(clock.count):
         yield clock
@@ -96,7 +96,7 @@ def test_the_schedule_runs_to_its_end_though_the_machine_slows_down(clock):
 def test_a_long_evaluation_is_allowed_for(clock, slow_part):
     def slow_to_read(model, batches):
         clock.now += 90
-        return 0.0
+        return float(model(TRAIN[0][0]).mean())
 
     options = {"evaluate": slow_to_read} if slow_part == "reading" else {"val": TRAIN * 12}
     _, seconds = clock.timed(budget="20%", time_limit=350, **options)

@@ -174,7 +174,8 @@ def test_a_loss_that_blows_up_is_named():
         shrink(mlp(8, 32, 3), blobs(320), optimizer=lambda each: torch.optim.SGD(each, 1e30))
 
 
-def test_after_a_short_training_the_statistics_are_those_of_the_final_weights():
+def test_after_a_short_training_the_statistics_are_those_of_the_final_weights(monkeypatch):
+    monkeypatch.setattr("cafenet.methods.fine_tuning.has_improved", lambda *_: True)
     model, train = mlp(8, 32, 3).insert(1, torch.nn.BatchNorm1d(32)), blobs()
     first, norm, *_ = shrink(model, train).model
     features = first(torch.cat([inputs for inputs, _ in train]))

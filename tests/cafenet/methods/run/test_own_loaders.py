@@ -1,0 +1,102 @@
+"""`run` takes any task that `shrink` does."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import cafenet
+from cafenet.engine.trainer import Trainer
+from cafenet.methods.scoring import Scorer
+from tests.support import blobs, mlp
+
+BRIEF = {
+    "supernet": {"epochs": 1, "later_epochs": 1},
+    "search": {"stages": 2, "population": 3, "generations": 2, "finalists": 2},
+    "retrain.epochs": 1,
+}
+
+
+def run(model, data, settings=None, **options):
+    settings = BRIEF | (settings or {})
+    return cafenet.run(model=model, data=data, out="a", settings=settings, quiet=True, **options)
+
+
+def bert():
+    sizes = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 64}
+    config = transformers.BertConfig(vocab_size=12, num_hidden_layers=1, **sizes)
+    return transformers.BertForSequenceClassification(config)
+
+
+def sentences(count):
+    """The label tells which half of the vocabulary they are from."""
+    labels = torch.arange(count) % 2
+    tokens = torch.randint(6, (count, 5)) + 6 * labels[:, None]
+    rows = [{"input_ids": each, "labels": label} for each, label in zip(tokens, labels, strict=True)]
+    return DataLoader(rows, 16, shuffle=True)
+
+
+def test_a_bert_is_searched_and_retrained_from_new_weights():
+    train, test = sentences(160), sentences(32)
+    result = run(bert, (train, test), {"retrain.epochs": 4})
+    assert result.small.flops <= result.original.flops / 2
+    assert result["searched"]["test_accuracy"] == result.small.metric > 90
+    assert cafenet.evaluate("a", test, model=bert) == result.small.metric
+    result.export("small.safetensors")
+    assert run(bert, (train, test), {"retrain.epochs": 4}) == result
+
+
+def test_its_metric_is_of_the_whole_set_and_may_be_an_error():
+    def worst_error(outputs, labels):
+        return nn.functional.cross_entropy(outputs, labels, reduction="none").max()
+
+    test = blobs(96, seed=1)
+    result = run(lambda: mlp(8, 32, 3), (blobs(320), test), metric=worst_error)
+    inputs, labels = map(torch.cat, zip(*test, strict=True))
+    wanted = worst_error(result.model(inputs), labels).item()
+    assert result["searched"]["test_metric"] == pytest.approx(wanted, abs=1e-4)
+    assert not result["higher_is_better"]
+    assert all(stage["score"] < 0 for stage in result["stages"])
+
+
+def test_candidates_are_scored_on_examples_that_the_supernet_never_trained_on(monkeypatch):
+    inputs, seen = torch.arange(200.0)[:, None].repeat(1, 8) / 200, {}
+    data = DataLoader(TensorDataset(inputs, torch.arange(200) % 3), 20, shuffle=True)
+
+    def noting(phase, method):
+        def noted(*arguments, **options):
+            seen["now"] = seen.setdefault(phase, set())
+            value = method(*arguments, **options)
+            seen["now"] = set()
+            return value
+
+        return noted
+
+    def batch_loss(model, batch):
+        seen.get("now", set()).update(batch[0][:, 0].tolist())
+        return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+    monkeypatch.setattr(Trainer, "train", noting("trained", Trainer.train))
+    monkeypatch.setattr(Scorer, "score", noting("scored", Scorer.score))
+    monkeypatch.setattr("cafenet.methods.pipeline.Pipeline.retrain", lambda *_: pytest.exit("done"))
+    with pytest.raises(pytest.exit.Exception):
+        run(lambda: mlp(8, 32, 3), (data, data), batch_loss=batch_loss)
+    assert (len(seen["trained"]), len(seen["scored"])) == (180, 20)
+    assert seen["trained"].isdisjoint(seen["scored"])
+
+
+def test_a_file_gives_the_loaders_and_no_folder_starts_it(cli):
+    Path("own.py").write_text(
+        "from tests.support import blobs, mlp\n"
+        "def build(): return mlp(8, 32, 3)\n"
+        "def loaders(): return blobs(320), blobs(64, seed=1)\n"
+    )
+    brief = ("--set=supernet.epochs=1", "--set=search.stages=1", "--set=search.generations=1")
+    own = ("--model=own.py:build", "--data=own.py:loaders")
+    assert cli("train", *own, *brief, "--out=a").status == 0
+    assert cli("search", "a", own[0]).refuses("Give it again")
+    assert cli("search", "a", *own).status == 0
+    assert cli("train", *own, "--set=retrain.batch_size=8").refuses("would go unused")

@@ -1,0 +1,65 @@
+"""Training never hands back something worse than it started from, and a collapse is named."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from cafenet.engine.trainer import Trainer
+from cafenet.methods.pruning import Pruning
+from tests.support import blobs, mlp, shrink
+
+TRAIN = blobs(512)
+
+
+def uphill(parameters):
+    return torch.optim.SGD(parameters, 0.01, maximize=True)
+
+
+@pytest.fixture(scope="module")
+def trained():
+    torch.manual_seed(0)
+    model = mlp(8, 64, 3)
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    for inputs, labels in TRAIN * 5:
+        optimizer.zero_grad()
+        F.cross_entropy(model(inputs), labels).backward()
+        optimizer.step()
+    return model
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+def test_a_training_that_does_harm_is_discarded(trained, stages):
+    settings = {"shrink.stages": stages, "shrink.cutting_share": 0.8, "shrink.distill": 0.0}
+    result = shrink(trained, TRAIN, epochs=3, optimizer=uphill, settings=settings)
+    assert result.small.metric > result.original.metric - 3
+    assert result["training_discarded"]
+
+
+def test_a_resumed_call_discards_it_too(trained, monkeypatch):
+    options = {"epochs": 3, "optimizer": uphill, "settings": {"shrink.distill": 0.0}}
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "recalibrate_batch_norm", lambda *_: pytest.exit("killed"))
+        with pytest.raises(pytest.exit.Exception):
+            shrink(trained, TRAIN, out="run", **options)
+    resumed, undisturbed = (shrink(trained, TRAIN, out=out, **options) for out in ("run", None))
+    assert resumed["training_discarded"]
+    torch.testing.assert_close(resumed.model.state_dict(), undisturbed.model.state_dict())
+
+
+def test_a_training_that_helps_is_kept():
+    result = shrink(mlp(8, 64, 3), TRAIN, epochs=3)
+    assert result.small.metric > result.original.metric + 10
+    assert not result["training_discarded"]
+
+
+def test_a_model_that_ignores_its_inputs_is_called_collapsed(trained, monkeypatch):
+    with warnings.catch_warnings(action="error"):
+        assert not shrink(trained, TRAIN, epochs=0, budget="20%")["collapsed"]
+    monkeypatch.setattr(
+        Pruning, "repair", lambda _, wide, narrow, cut: narrow.model[0].weight.data.zero_()
+    )
+    with pytest.warns(UserWarning, match="collapsed"):
+        result = shrink(trained, TRAIN, epochs=0)
+    assert "collapsed" in repr(result)
