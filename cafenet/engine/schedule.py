@@ -18,6 +18,8 @@ _LONG_SECONDS = 600
 _TIMED_LENGTH = 1000
 _MOST_STEPS_BETWEEN_FITS = 20
 _SECONDS_BETWEEN_FITS = 2.0
+# Checking what a training has done takes about as long.
+_SPARE_STEPS = 2
 
 
 class Schedule:
@@ -115,7 +117,9 @@ class TimedSchedule(Schedule):
         # Only the latest steps count, since the first ones build kernels and graphs.
         (since, timed), self._last_fit = self._last_fit, (time.perf_counter(), self._timed)
         per_step = max(1e-9, self._last_fit[0] - since) / (self._timed - timed)
-        fitting = round(max(0, self._countdown.left() - self._reserved()) / per_step)
+        fitting = max(
+            0, round((self._countdown.left() - self._reserved()) / per_step) - _SPARE_STEPS
+        )
         to_go = min(self._allowed, 1 + fitting)
         most = min(_MOST_STEPS_BETWEEN_FITS, _SECONDS_BETWEEN_FITS / per_step, self._timed)
         return to_go, max(1, int(min(most, to_go / 4)))

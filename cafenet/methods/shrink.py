@@ -34,6 +34,8 @@ from supernet.tensors import device_of, named_tensors
 _CUTTING_SHARE = 0.15
 _CUTTING_SHARE_WITHOUT_TRAINING = 0.6
 _CUTTING_SHARE_WITHIN_A_DROP = 0.3
+# Narrow layers run less efficiently, so time falls more slowly than FLOPs.
+_TIME_BY_FLOPS = 0.75
 # Where max_drop ends a descent is not known before.
 _CUTS_WITHIN_A_DROP = 8
 
@@ -83,7 +85,7 @@ class Shrinker:
             net, is_discarded = self._to_budget("shrink", context.constraints, load)
             return net, None, {"training_discarded": is_discarded}
         original = context.task.original_metric or 0.0
-        plan = WithinDrop(context, self._tuner, self._metric, original, self._deadline())
+        plan = WithinDrop(context, self._tuner, self._metric, original, self._deadline(1))
         share = _CUTTING_SHARE_WITHIN_A_DROP / min(plan.stage_count, _CUTS_WITHIN_A_DROP)
         method = self._pruning(context.constraints, load, share)
         net, records = descend(context.net, method, plan, context.writer)
@@ -97,12 +99,13 @@ class Shrinker:
     ) -> tuple[Supernet, bool]:
         """The network, and whether its training was discarded. `load` asks for uniform widths."""
         context, whole = self.context, self.context.net
-        count = stage_count(context.recipe.shrink, kept_share(whole, constraints))
+        kept = kept_share(whole, constraints)
+        count = stage_count(context.recipe.shrink, kept)
         widest = constraints.costs(list(whole.widest.values()))
         stages = geometric_stages(widest, constraints.limits, count)
         share = _CUTTING_SHARE if self._tuner else _CUTTING_SHARE_WITHOUT_TRAINING
         method = self._pruning(constraints, load, share / count)
-        plan = ToBudget(name, context, constraints, stages, self._tuner, self._deadline())
+        plan = ToBudget(name, context, constraints, stages, self._tuner, self._deadline(kept))
         net = descend(whole, method, plan, context.writer if name == "shrink" else None)[0]
         if (best := plan.finish(net)) is not net and count > 1:
             # The training between the cuts may have done the same harm.
@@ -136,12 +139,13 @@ class Shrinker:
     def _tuner(self) -> FineTuner | None:
         return FineTuner(self.context) if self.context.recipe.shrink.epochs else None
 
-    def _deadline(self) -> Countdown | None:
-        """Of the next network. It leaves time to measure that on `val`."""
+    def _deadline(self, kept: float) -> Countdown | None:
+        """Of the next network. It leaves time to measure one of that share of the cost on `val`."""
         if not (self.context.deadline and self._seconds):
             return None
         seconds = min(self._seconds, self.context.deadline.left())
-        return Countdown(seconds - self.context.task.evaluation_seconds)
+        in_model, besides = self.context.task.evaluation_seconds
+        return Countdown(seconds - in_model * kept**_TIME_BY_FLOPS - besides)
 
     def _extracted(self, net: Supernet) -> nn.Module:
         """In the original's precision."""

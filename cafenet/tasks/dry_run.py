@@ -3,7 +3,7 @@
 import math
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import cycle, islice
@@ -30,6 +30,7 @@ from cafenet.tasks.meaning import (
 from cafenet.tasks.metrics import Evaluator, damaged
 from cafenet.tasks.outputs import Outputs, arrays_in, class_dims, fitting_index
 from cafenet.tasks.task import Calibration, Task
+from supernet.routes import routed
 from supernet.tensors import Inputs, copied, named_tensors, tensors_in
 from supernet.tracing.tracer import BATCH
 
@@ -106,10 +107,8 @@ def dry_run(
     if trains:
         _check_training(task, ranks)
     if is_trained or task.has_own_metric:
-        copy, started = working_copy(model, train.device, widened=False), time.perf_counter()
-        metric = ranks.gathered(task.evaluate(copy))[0]
-        task = replace(task, evaluation_seconds=time.perf_counter() - started)
-        del copy
+        task, metric = _timed_metric(task, working_copy(model, train.device, widened=False))
+        metric = ranks.gathered(metric)[0]
         if is_trained:
             task = replace(
                 task, original_metric=require_finite(metric, "The original's metric on `val`")
@@ -118,6 +117,25 @@ def dry_run(
     task = _directed(task, ranks)
     task.eval_mode(own)
     return task
+
+
+def _timed_metric(task: Task, model: nn.Module) -> tuple[Task, float]:
+    """A cut shortens only the model's own part of an evaluation, so that is timed apart."""
+    seconds = 0.0
+
+    def timed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal seconds
+        seconds -= time.perf_counter()
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            seconds += time.perf_counter()
+
+    started = time.perf_counter()
+    with routed(model, timed):
+        metric = task.evaluate(model)
+    rest = time.perf_counter() - started - seconds
+    return replace(task, evaluation_seconds=(seconds, rest)), metric
 
 
 def working_copy(model: nn.Module, device: torch.device, widened: bool = True) -> nn.Module:

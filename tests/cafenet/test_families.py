@@ -7,10 +7,10 @@ import torch.nn.functional as F
 
 import cafenet
 from cafenet.methods.footprint import footprint
-from cafenet.tasks.calls import Caller
+from cafenet.seeding import seeded
 from cafenet.zoo.cells import DECISIONS, NASNET_A, OPERATIONS, Cells
 from tests.reference_flops import fvcore_flops
-from tests.support import assert_right_cuts
+from tests.support import assert_right_cuts, image_task
 
 
 def costs(name, side, classes=1000):
@@ -109,9 +109,11 @@ def test_the_auxiliary_head_adds_to_the_training_loss_only():
     model = cafenet.create_model("nasnet@n=1,p=48,aux=true")
     images = torch.randn(2, 3, 8, 8)
     labels = torch.arange(2)
-    logits, auxiliary = outputs = model(images)
+    with seeded(0):
+        logits, auxiliary = model(images)
     expected = F.cross_entropy(logits, labels) + 0.4 * F.cross_entropy(auxiliary, labels)
-    assert Objective().loss(0.0)(outputs, labels) == expected
+    with seeded(0):
+        assert image_task(images, labels).forward(model, (images, labels)).loss == expected
     assert model.eval()(images).shape == (2, 10)
 
 

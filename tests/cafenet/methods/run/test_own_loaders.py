@@ -35,7 +35,9 @@ def sentences(count):
     """The label tells which half of the vocabulary they are from."""
     labels = torch.arange(count) % 2
     tokens = torch.randint(6, (count, 5)) + 6 * labels[:, None]
-    rows = [{"input_ids": each, "labels": label} for each, label in zip(tokens, labels, strict=True)]
+    rows = [
+        {"input_ids": each, "labels": label} for each, label in zip(tokens, labels, strict=True)
+    ]
     return DataLoader(rows, 16, shuffle=True)
 
 

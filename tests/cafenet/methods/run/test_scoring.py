@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import cafenet
-from cafenet.engine.hardware import Hardware
+from cafenet.engine.hardware import Hardware, Runtime
 from cafenet.methods.scoring import Scorer
 from cafenet.recipes.schema import SearchSettings
 from tests.support import chain, image_task
@@ -29,7 +29,9 @@ def test_widths_score_as_their_best_pattern_on_its_own_statistics(kind):
         by_hand.append(minus_loss(small(validation), labels).item())
 
     settings, hardware = SearchSettings(scorer=kind, batch_size=16), Hardware(cpu, bf16=False)
-    scorer = Scorer(net, image_task(train, labels), [(validation, labels)], settings, hardware)
+    scorer = Scorer(
+        net, image_task(train, labels), [(validation, labels)], settings, Runtime(hardware)
+    )
     score = scorer.score(widths, batches=1, screening=False)
     assert score.value == pytest.approx(max(by_hand), rel=1e-4)
     assert score.pattern == by_hand.index(max(by_hand))
@@ -42,7 +44,9 @@ def test_the_prior_spreads_what_width_gains_evenly_over_the_groups(
     images, labels, cpu = torch.randn(4, 3, 4, 4), torch.arange(4) % 3, torch.device("cpu")
     net = cafenet.Supernet(chain(3, 32, 32), images, bin_size=8)
     settings, hardware = SearchSettings(width_prior=3), Hardware(cpu, bf16=False)
-    scorer = Scorer(net, image_task(images, labels), [(images, labels)], settings, hardware)
+    scorer = Scorer(
+        net, image_task(images, labels), [(images, labels)], settings, Runtime(hardware)
+    )
     # This supernet credits the first group alone with all that two doublings of both gain.
     monkeypatch.setattr(scorer, "_mean", lambda widths, *_: gain * (widths["0.0"] > 8))
 

@@ -87,7 +87,9 @@ def test_a_metric_that_is_not_a_number_does_not_qualify():
     assert 40 <= result.model[0].out_features < 46
 
 
-@pytest.mark.parametrize(("metric", "sign"), [(MeanSquaredError(), 1), (F.mse_loss, 1), (-MeanSquaredError(), -1)])
+@pytest.mark.parametrize(
+    ("metric", "sign"), [(MeanSquaredError(), 1), (F.mse_loss, 1), (-MeanSquaredError(), -1)]
+)
 def test_an_error_may_rise_by_max_drop_however_it_is_given(metric, sign):
     model, inputs = mlp(8, 32, 1), torch.randn(64, 8)
     train = batches_of(inputs, model(inputs).detach())
