@@ -453,9 +453,8 @@ def _by_shapes(
     if not dims or not torch.is_tensor(labels):
         return replace(outputs, kind="values" if arrays else "none", index=index)
     tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
-    is_causal = getattr(tokens, "shape", None) == labels.shape and bool(
-        (tokens == labels)[labels != IGNORED_LABEL].all()
-    )
+    is_aligned = torch.is_tensor(tokens) and tokens.shape == labels.shape
+    is_causal = is_aligned and bool((labels.eq(IGNORED_LABEL) | (labels == tokens)).all())
     return replace(outputs, kind="classes", index=index, class_dim=dims[-1], shift=int(is_causal))
 
 

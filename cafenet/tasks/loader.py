@@ -77,7 +77,8 @@ class Loader:
         self, source: Any, name: str, device: torch.device, batch_size: int | None = None
     ) -> None:
         self._drops_single = name == "train" and isinstance(source, IterableDataset)
-        if sources.is_dataset(source):
+        self._is_batched_here = sources.is_dataset(source)
+        if self._is_batched_here:
             source = sources.batched(source, batch_size, shuffle=name == "train")
         if not isinstance(source, Iterable) or isinstance(
             source, str | PathLike | Mapping | torch.Tensor
@@ -491,7 +492,8 @@ class Loader:
         return map_tensors(partial(sent, device=self.device), batch)
 
     def _reading(self) -> Any:
-        return as_input_error(f"Cannot read `{self.name}`", Exception)
+        how = " by stacking its examples (a DataLoader with a collate_fn can pad them)"
+        return as_input_error(f"Cannot read `{self.name}`{how * self._is_batched_here}", Exception)
 
 
 def _digest(tree: Any) -> str:
