@@ -22,11 +22,12 @@ from flops.constraints import Constraints
 from search.importance_cut import Saliency
 from supernet.dimensions import Widths
 from supernet.huggingface import configs
+from supernet.huggingface.adapters import unadapted
 from supernet.huggingface.configs import Field
 from supernet.network import Supernet
 from supernet.recording import repeatable_randomness
 from supernet.space import SearchSpace
-from supernet.tensors import Inputs, is_within, tensors_in
+from supernet.tensors import Inputs, tensors_in
 from supernet.variables import Variable
 
 _COUNTS_HEADS = re.compile(r"heads|n_head")
@@ -131,14 +132,16 @@ class ConfigTrials:
         if not (built := configs.skeleton(net.model.get_submodule(owner), changes)):
             return None
         prefix = f"{owner}." if owner else ""
-        shapes = {prefix + name: each.shape for name, each in built.named_parameters()}
+        built_shapes = {prefix + name: each.shape for name, each in built.named_parameters()}
+        # Adapters are left out, since they follow the layers that they are merged into.
         own = {
             name: each.shape
             for name, each in net.model.named_parameters()
-            if is_within(name, owner)
+            if unadapted(name) in built_shapes
         }
-        if shapes.keys() != own.keys():
+        if len(own) != len(built_shapes):
             return None
+        shapes = {name: built_shapes[unadapted(name)] for name in own}
         sizes = {
             axis: shapes[name][dim] for name in own for dim, axis in layout.tensors.get(name, ())
         }
@@ -165,6 +168,8 @@ class ConfigTrials:
             return tensors_in(self._example.map(torch.clone).feed(model.eval()))
 
         with suppress(Exception), repeatable_randomness():
+            if hasattr(small, "merge_and_unload"):
+                small.merge_and_unload()  # type: ignore[operator]
             expected, part = outputs(small), small.get_submodule(owner)
             built = type(part)(configs.changed_config(part.config, changes))
             built.to(next(part.parameters())).load_state_dict(part.state_dict())

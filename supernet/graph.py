@@ -32,7 +32,7 @@ class Attribute:
     module: str
     name: str
     index: int | None
-    """The position, where the attribute is a shape."""
+    """The position, where the attribute is a shape or a list of feature maps."""
 
 
 @dataclass(frozen=True)

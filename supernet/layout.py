@@ -4,6 +4,7 @@ An *atom* is a set of positions, across all tensors, that can only be kept or dr
 Atoms are numbered from 1; number 0 stands for all positions that always stay.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -183,9 +184,23 @@ class Slicer:
                 full[selection] = cut
 
 
+def feature_taps(module: nn.Module) -> list[dict[str, Any]]:
+    """The entries of timm's `feature_info`: a `module`, and the `num_chs` of its maps."""
+    info = vars(module).get("feature_info")
+    taps = getattr(info, "info", info)
+    is_timms = isinstance(taps, list) and all(
+        isinstance(tap, dict) and tap.keys() >= {"module", "num_chs"} for tap in taps
+    )
+    return taps if isinstance(taps, list) and is_timms else []
+
+
 def _with_size(module: nn.Module, attribute: Attribute, size: int) -> Any:
     if attribute.index is None:
         return size
+    if attribute.name == "feature_info":
+        info = copy.deepcopy(module.feature_info)
+        getattr(info, "info", info)[attribute.index]["num_chs"] = size
+        return info
     shape = list(getattr(module, attribute.name))
     shape[attribute.index] = size
     return tuple(shape)

@@ -26,7 +26,7 @@ from supernet.pruning.importance import Probe, measure_importance
 from supernet.recording import Ids
 from supernet.space import SearchSpace
 from supernet.statistics import recalibrate
-from supernet.tensors import Inputs, copied, device_of, map_tensors, require_weights, tensors_in
+from supernet.tensors import Inputs, copied, device_of, map_tensors, tensors_in
 from supernet.tracing.variables import find_variables
 from supernet.variables import DIMENSIONS, MAX_OFFSET, MAX_WIDEN, Variable
 
@@ -73,7 +73,15 @@ class Supernet(nn.Module):
         )
         _check_options(model, offset, align, widen, bin_size, dimensions)
         found = find_variables(
-            model, example_input, dimensions, freeze, frozen or {}, within_heads, align, widen
+            model,
+            example_input,
+            more_inputs,
+            dimensions,
+            freeze,
+            frozen or {},
+            within_heads,
+            align,
+            widen,
         )
         self.offset, self.patterns, self.training = offset, pattern_count(offset), model.training
         self.found, self.frozen, self.cost_models = found, dict(found.frozen), dict(found.costs)
@@ -325,7 +333,8 @@ def _check_options(
         raise TypeError(f"The model must be an nn.Module, not {type(model).__name__}.")
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise ValueError("The model has lazy layers without a size. Run it once on an example.")
-    require_weights(model)
+    if absent := [name for name, each in model.named_parameters() if each.is_meta]:
+        raise ValueError(f"{absent[0]} is offloaded to the meta device. Load all of the model.")
     if not (isinstance(offset, int) and 0 <= offset <= MAX_OFFSET):
         raise ValueError(f"offset must be a whole number from 0 to {MAX_OFFSET}, not {offset!r}.")
     if not (isinstance(align, int) and align >= 1):

@@ -19,6 +19,11 @@ from supernet.tensors import Inputs, map_tensors, named_tensors, tensors_in
 
 Ids = NDArray[np.int64]
 
+_SELECTIONS = frozenset(
+    "nonzero argwhere masked_select unique unique_consecutive bincount torchvision::nms".split()
+)
+_READS_VALUES = frozenset("bool int float index item tolist numpy array equal contains".split())
+
 
 @dataclass(eq=False)
 class Value:
@@ -58,6 +63,15 @@ class Call:
         """The target; but of a library's operator its name, which needs no import."""
         return getattr(self.target, "_qualified_op_name", self.target)
 
+    @property
+    def is_selection(self) -> bool:
+        """Whether the values of its inputs decide its result's shape, as a threshold's do."""
+        if self.target == "getitem":
+            return any(value.is_mask for value in self.inputs[1:])
+        if self.target == "where":
+            return len(self.args) + len(self.kwargs) == 1
+        return self.name in _SELECTIONS
+
     def __str__(self) -> str:
         name = getattr(self.target, "__name__", self.target)
         return f"`{name}` in {self.module or 'the top-level forward'}"
@@ -82,6 +96,10 @@ class Trace:
     error: Exception | None = None
     memoised: list[Value] = field(default_factory=list)
     """What the model computed from its weights, and keeps for its later passes."""
+    checks: list[tuple["TracedSize", "TracedSize"]] = field(default_factory=list)
+    """An attribute, and a tensor's size that its module found equal to it."""
+    reads_values: bool = False
+    """Whether Python got the value of a tensor, on which the calls may then depend."""
 
 
 def target_of(function: Any) -> Any:
@@ -127,6 +145,9 @@ def record(
         with repeatable_randomness(), torch.no_grad(), _uncompiled(), recorder:
             result = inputs.feed(model)
         recorder.trace.outputs = [recorder.value(tensor) for tensor in tensors_in(result)]
+        if inputs.through:
+            # What a loss gets from the model must keep its shape, as its outputs do.
+            recorder.trace.outputs = [*recorder.handed_out, *recorder.trace.outputs]
         if is_first:
             # The hooks stay on the model, and must add nothing to the trace in a second pass.
             trace, recorder.trace = recorder.trace, Trace()
@@ -186,6 +207,8 @@ class _Recorder(TorchFunctionMode):
         self._watch, self._tracing = watch, tracing
         self._modules = [""]
         self._hidden = 0
+        self.handed_out: list[Value] = []
+        """The results of the modules that were called from outside."""
 
     def value(self, tensor: torch.Tensor) -> Value:
         if tensor not in self.values:
@@ -202,10 +225,12 @@ class _Recorder(TorchFunctionMode):
                 self._add(type(module), args, kwargs, tensors_in(result), list(module.parameters()))
             self._hidden -= opaque
             self._modules.pop()
+            if len(self._modules) == 1:
+                self.handed_out += map(self.value, tensors_in(result))
 
         for key, size in vars(module).items() if self._tracing is not None else ():
             if type(size) is int and size > 1:
-                vars(module)[key] = TracedSize.of(size, key, name, self._tracing)
+                vars(module)[key] = TracedSize.of(size, key, name, self._tracing, self.trace)
         module.register_forward_pre_hook(enter)
         module.register_forward_hook(leave, with_kwargs=True)
 
@@ -242,11 +267,15 @@ class _Recorder(TorchFunctionMode):
                 return torch.Size([self._size(args[0], dim) for dim in range(len(result))])
             elif self._tracing is not None and func is torch.Tensor.size:
                 return self._size(args[0], (*args[1:], *kwargs.values())[0])
+            elif target_of(func) in _READS_VALUES:
+                self.trace.reads_values = True
         return result
 
     def _size(self, tensor: torch.Tensor, dim: int) -> int:
         source = (self.value(tensor), dim % tensor.ndim)
-        return TracedSize.of(tensor.shape[dim], source, self._modules[-1], self._tracing)
+        return TracedSize.of(
+            tensor.shape[dim], source, self._modules[-1], self._tracing, self.trace
+        )
 
     def _add(
         self, target: Any, args: Any, kwargs: Any, results: list[torch.Tensor], own: list[Any]
@@ -268,12 +297,30 @@ class TracedSize(int):
     module: str
     tracing: object
     """A cache, such as that of einops, may hand out the sizes of another model."""
+    trace: Trace
 
     @classmethod
-    def of(cls, size: int, source: Any, module: str, tracing: object) -> "TracedSize":
+    def of(cls, size: int, source: Any, module: str, tracing: object, trace: Trace) -> "TracedSize":
         traced = cls(size)
-        traced.source, traced.module, traced.tracing = source, module, tracing
+        traced.source, traced.module, traced.tracing, traced.trace = source, module, tracing, trace
         return traced
+
+    def __eq__(self, other: object) -> bool:
+        is_equal = int(self) == (int(other) if isinstance(other, TracedSize) else other)
+        if isinstance(other, TracedSize) and is_equal and self.trace is other.trace:
+            first, second = sorted([self, other], key=lambda each: not each.is_attribute)
+            if first.is_attribute and not second.is_attribute and first.module == second.module:
+                self.trace.checks.append((first, second))
+        return is_equal
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other if isinstance(other, TracedSize) else int(self) != other
+
+    __hash__ = int.__hash__
+
+    @property
+    def is_attribute(self) -> bool:
+        return isinstance(self.source, str)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)

@@ -9,10 +9,10 @@ from typing import Any
 from torch import nn
 
 from supernet.huggingface import configs
+from supernet.huggingface.saving import ORIGINS
+from supernet.layout import feature_taps
 
 _COUNTS_BLOCKS = re.compile(r"depth|(n|num)_?\w*(layer|block)s?")
-_ORIGINS = "original_keys"
-"""On a container: for each child, its key before any was removed."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,25 @@ def remove_blocks(model: nn.Module, stack: Stack, keys: Collection[str]) -> None
     for name, value in parent.items():
         if type(value) is int and value == len(children) and _COUNTS_BLOCKS.fullmatch(name):
             parent[name] = len(kept)
+    _move_taps(model, stack.name, kept)
     for owner, count in stack.counts:
         config = model.get_submodule(owner).config
         configs.update(config, configs.layer_changes(config, count, kept))
+
+
+def _move_taps(model: nn.Module, stack: str, kept: list[int]) -> None:
+    """The features of a block that has gone are those of the block before it."""
+    for owner, module in model.named_modules():
+        taps, moved = feature_taps(module), {}
+        for tap in taps:
+            name = f"{owner}.{tap['module']}".removeprefix(".")
+            key, _, inner = name.removeprefix(f"{stack}.").partition(".")
+            if name.startswith(f"{stack}.") and key.isdecimal():
+                start = tap["module"].removesuffix(name.removeprefix(stack))
+                place = max(0, sum(each <= int(key) for each in kept) - 1)
+                tap = tap | {"module": f"{start}.{place}.{inner}".rstrip(".")}
+            moved.setdefault(tap["module"] or len(moved), tap)
+        taps[:] = moved.values()
 
 
 def cache_indices(block: nn.Module) -> list[tuple[nn.Module, str]]:
@@ -61,10 +77,10 @@ def removals(model: nn.Module) -> dict[str, Any]:
     """For `repeat_removals`, as JSON. Outer containers come first, as they decide inner names."""
     return {
         name: {
-            "kept": list(vars(module)[_ORIGINS]),
+            "kept": list(vars(module)[ORIGINS]),
             "identities": [
                 key
-                for key, child in zip(vars(module)[_ORIGINS], module._modules.values(), strict=True)
+                for key, child in zip(vars(module)[ORIGINS], module._modules.values(), strict=True)
                 if type(child) is nn.Identity
             ],
         }
@@ -84,11 +100,11 @@ def repeat_removals(model: nn.Module, stored: Mapping[str, Any]) -> None:
 
 def _has_origins(container: nn.Module) -> bool:
     """Once its user has added or deleted a child, a container is an original of its own."""
-    return _ORIGINS in vars(container) and len(vars(container)[_ORIGINS]) == len(container._modules)
+    return ORIGINS in vars(container) and len(vars(container)[ORIGINS]) == len(container._modules)
 
 
 def _origins(container: nn.Module) -> tuple[str, ...]:
-    return vars(container)[_ORIGINS] if _has_origins(container) else tuple(container._modules)
+    return vars(container)[ORIGINS] if _has_origins(container) else tuple(container._modules)
 
 
 def _keep(container: nn.Module, kept: list[str], emptied: Collection[str]) -> None:
@@ -96,7 +112,7 @@ def _keep(container: nn.Module, kept: list[str], emptied: Collection[str]) -> No
     children = container._modules
     origins = dict(zip(children, _origins(container), strict=True))
     is_numbered = list(children) == list(map(str, range(len(children))))
-    vars(container)[_ORIGINS] = tuple(origins[key] for key in kept)
+    vars(container)[ORIGINS] = tuple(origins[key] for key in kept)
     container._modules = OrderedDict(
         (
             str(index) if is_numbered else key,

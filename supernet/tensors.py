@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from types import MemberDescriptorType, ModuleType
 from typing import Any, TypeVar
@@ -29,6 +29,8 @@ class Inputs:
     kwargs: dict[str, Any]
     listed: bool | None = None
     """Whether lists hold the examples, as a detector's do. By default, lists of images do."""
+    through: Callable[..., Any] | None = None
+    """A function that takes the model before these arguments and calls it, as a loss does."""
 
     @classmethod
     def of(cls, inputs: Any) -> "Inputs":
@@ -66,16 +68,18 @@ class Inputs:
         rows = torch.arange(count) % size
         if not self.is_listed():
             taken = self.map(lambda each: each[rows] if each.shape[:1] == (size,) else each)
-            return Inputs(taken.args, taken.kwargs, listed=False)
+            return replace(taken, listed=False)
 
         def examples(argument: Any) -> Any:
             is_batch = type(argument) in (list, tuple) and len(argument) == size
             return type(argument)(argument[row] for row in rows) if is_batch else argument
 
         keywords = {name: examples(argument) for name, argument in self.kwargs.items()}
-        return Inputs(tuple(map(examples, self.args)), keywords, listed=True)
+        return replace(self, args=tuple(map(examples, self.args)), kwargs=keywords, listed=True)
 
     def feed(self, model: Callable[..., Any]) -> Any:
+        if self.through:
+            return self.through(model, *self.args, **self.kwargs)
         return model(*self.args, **self.kwargs)
 
 
@@ -155,14 +159,6 @@ def copied(model: Model, replacements: dict[int, Any] | None = None) -> Model:
 def throwaway(model: nn.Module) -> nn.Module:
     """A copy that shares the parameters. A forward pass may change buffers and fill caches."""
     return copied(model, {id(parameter): parameter for parameter in model.parameters()})
-
-
-def require_weights(model: nn.Module) -> None:
-    if absent := [name for name, each in named_tensors(model).items() if each.is_meta]:
-        raise ValueError(
-            f"{absent[0]} has no values: it is on the meta device, where a device_map leaves "
-            "offloaded weights. Load the whole model onto one device."
-        )
 
 
 def device_of(model: nn.Module) -> torch.device:

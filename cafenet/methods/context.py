@@ -100,9 +100,8 @@ def open_context(
         example = task.inputs(task.model, task.train.first)
         runtime = replace(runtime, hardware=_tried_hardware(task, recipe, runtime))
         with progress.task("Tracing the model", 1):
-            calls = (call for batch in task.calibration for call in task.calls(task.model, batch))
             start = working_copy(model, runtime.hardware.device)
-            net = traced(start, upcast(example), recipe, request.manifest, calls)
+            net = traced(start, upcast(example), recipe, request.manifest, task.all_calls())
         del start
         require_groups(net, recipe.model)
         # A module of the user's may hold other random weights on each rank.

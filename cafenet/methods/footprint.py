@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from supernet.tensors import Inputs
-from supernet.tracing.tracer import dispatched_flops
+from supernet.tracing.counting import dispatched_flops
 
 # Each weight comes with a gradient and a momentum.
 _COPIES_OF_A_WEIGHT = 3

@@ -131,6 +131,13 @@ class Task:
             self.caller.loss_through(noting, self.eval_mode(throwaway(model)), batch)
         return calls
 
+    def all_calls(self) -> Iterator[Inputs]:
+        """Of the calibration batches, to be traced. `batch_loss` may also call other methods."""
+        for batch in self.calibration:
+            yield from self.calls(self.model, batch)
+        if self.caller.batch_loss:
+            yield from (Inputs((batch,), {}, through=self.forward) for batch in self.calibration)
+
     # Measuring
 
     @property

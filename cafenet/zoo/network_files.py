@@ -20,6 +20,8 @@ from cafenet.zoo.sources import ModelSource, build_skeleton, is_users_code
 from cafenet.zoo.structure import torch_layers
 from supernet.dimensions import Widths
 from supernet.huggingface.configs import configs_of, sizes_in_configs, update
+from supernet.huggingface.saving import guard_saving
+from supernet.layout import feature_taps
 from supernet.network import Supernet
 from supernet.removal import removals, repeat_removals
 from supernet.tensors import Inputs, copied, named_tensors, tensors_in
@@ -71,6 +73,9 @@ def save_network(
     }
     facts = card.as_json() | {"attributes": attributes, "layers": torch_layers(network)}
     facts |= {"removals": removals(network), "configs": sizes_in_configs(network)}
+    facts["feature_taps"] = {
+        name: taps for name, module in network.named_modules() if (taps := feature_taps(module))
+    }
     extra = _extra_state(network)
     extra = {name: extra[name] for name in extra.keys() - unstorable(extra).keys()}
     facts["extra_state"] = sorted(extra)
@@ -151,6 +156,9 @@ def _restore_shapes(network: nn.Module, tensors: dict[str, Any], facts: dict[str
     for owner, sizes in facts.get("configs", {}).items():
         if owner in configs:
             update(configs[owner], sizes)
+    for name, taps in facts.get("feature_taps", {}).items():
+        feature_taps(network.get_submodule(name))[:] = taps
+    guard_saving(network)
 
 
 def _extra_state(network: nn.Module) -> dict[str, Any]:

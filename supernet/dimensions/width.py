@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from supernet.dimensions import Widths
+from supernet.huggingface.saving import guard_saving
 from supernet.layout import Layout, Slicer
 from supernet.recording import Ids
 from supernet.variables import Variable
@@ -34,7 +35,9 @@ class Width:
         return self._slicer.sliced(positions, keep_statistics)
 
     def extracted(self, model: nn.Module, widths: Widths, pattern: int) -> nn.Module:
-        return self.layout.resized(model, self.layout.positions(self.atoms(widths, pattern)))
+        small = self.layout.resized(model, self.layout.positions(self.atoms(widths, pattern)))
+        guard_saving(small)
+        return small
 
     def reorder(self, orders: Sequence[Ids]) -> None:
         """Narrow widths then keep the first atoms of `orders`. No tensor moves."""

@@ -21,7 +21,10 @@ class Field(NamedTuple):
 
 
 def is_built_from_config(module: nn.Module) -> bool:
-    return hasattr(getattr(module, "config", None), "from_dict") and hasattr(module, "init_weights")
+    """A wrapper, such as PEFT's, is not, though it hands out its model's attributes."""
+    return hasattr(getattr(module, "config", None), "from_dict") and hasattr(
+        type(module), "init_weights"
+    )
 
 
 def configs_of(model: nn.Module) -> dict[str, Any]:
@@ -67,7 +70,9 @@ def changes_of(config: Any, numbers: Mapping[Field, int]) -> dict[str, Any]:
 def changed_config(config: Any, changes: Mapping[str, Any]) -> Any:
     """As `from_pretrained` would read it, or None where that refuses it."""
     with suppress(Exception):
-        return type(config).from_dict(config.to_dict() | dict(changes))
+        # A saved config lacks this, but other fields may need it.
+        attention = {"attn_implementation": config._attn_implementation}
+        return type(config).from_dict(config.to_dict() | dict(changes), **attention)
 
 
 def skeleton(owner: nn.Module, changes: Mapping[str, Any]) -> nn.Module | None:

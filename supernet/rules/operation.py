@@ -170,7 +170,7 @@ class Operation:
     def _source_of(self, size: Any) -> Attribute | Ids | None:
         if not (isinstance(size, TracedSize) and size.serves(self.call.module, self._weights)):
             return None
-        if isinstance(size.source, str):
+        if size.is_attribute:
             return Attribute(size.module, size.source, None)
         value, dim = size.source
         return value.channels.get(dim)

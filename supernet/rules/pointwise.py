@@ -66,6 +66,12 @@ def constant(op: Operation) -> None:
         op.create(dim, size)
 
 
+@rule_for("eye")
+def identity_matrix(op: Operation) -> None:
+    for dim in (0, 1):
+        op.create(dim, op.arg(dim, "nm"[dim], op.arg(0, "n")), any_attribute=False)
+
+
 @rule_for("expand broadcast_to")
 def expand(op: Operation) -> None:
     elementwise(op)

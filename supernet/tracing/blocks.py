@@ -55,11 +55,11 @@ def residual_blocks(
 
     `requested` are the layers that the user has frozen.
     """
-    flow = {training: _Flow(traced, trace) for training, trace in traced.traces.items()}
+    flows = [_Flow(traced, each.trace) for each in traced.passes]
     names = Counter(id(each) for _, each in traced.model.named_modules(remove_duplicate=False))
     blocks, staying = {}, {}
-    for name, (visit, *again) in flow[False].visits.items():
-        bypass = flow[False].bypass(visit, grouping)
+    for name, (visit, *again) in flows[0].visits.items():
+        bypass = flows[0].bypass(visit, grouping)
         if bypass is None:
             continue
         if again or names[id(traced.model.get_submodule(name))] > 1:
@@ -68,7 +68,7 @@ def residual_blocks(
             staying[name] = "a layer in it is frozen on request"
         elif _is_hooked(traced.model.get_submodule(name)):
             staying[name] = "a forward hook reads from it"
-        elif leak := flow[False].leak(name) or flow[True].leak(name):
+        elif leak := next(filter(None, (flow.leak(name) for flow in flows)), None):
             staying[name] = leak
         else:
             blocks[name] = bypass

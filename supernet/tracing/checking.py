@@ -7,6 +7,7 @@ whose dropped weights are zero.
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,8 @@ from supernet.layout import widen_model
 from supernet.recording import Call, Ids, Trace
 from supernet.tensors import copied, tensors_in
 from supernet.tracing.grouping import DependencyGroup, Grouping
-from supernet.tracing.selections import is_selection, like_unvisited
-from supernet.tracing.tracer import TracedModel, run
+from supernet.tracing.selections import like_unvisited
+from supernet.tracing.tracer import Pass, TracedModel, run
 
 _TOLERANCE = 1e-2
 
@@ -67,9 +68,9 @@ def checked_grouping(
 ) -> Grouping:
     frozen = [*frozen, *traced.graph.frozen, *like_unvisited(traced)]
     grouping = Grouping(traced, frozen)
-    for seed, trial in enumerate(_TRIALS):
-        while True:
-            probe = _Probe(traced, grouping, trial, counts, np.random.default_rng(seed))
+    for made, (seed, trial) in product(traced.passes, enumerate(_TRIALS)):
+        while made.training == trial.training:
+            probe = _Probe(traced, made, grouping, trial, counts, np.random.default_rng(seed))
             failure = probe.attempt(probe.groups) if probe.groups else None
             if failure is None:
                 break
@@ -85,13 +86,14 @@ class _Probe:
     def __init__(
         self,
         traced: TracedModel,
+        made: Pass,
         grouping: Grouping,
         trial: _Trial,
         counts: Counts,
         rng: np.random.Generator,
     ) -> None:
         self._traced, self._grouping, self._trial = traced, grouping, trial
-        self._layout, self._trace = grouping.layout(), traced.traces[trial.training]
+        self._layout, self._inputs, self._trace = grouping.layout(), made.inputs, made.trace
         self._changes: dict[int, Ids] = {}
         for group, tied in enumerate(grouping.groups):
             options, whole = counts(tied), len(tied.atoms)
@@ -116,7 +118,7 @@ class _Probe:
             model, _ = widen_model(self._traced.model, self._layout, counts)
         else:
             model = self._layout.resized(self._traced.model, self._layout.positions(atoms))
-        return self._compare_shapes(run(model, self._traced.inputs, self._trial.training), counts)
+        return self._compare_shapes(run(model, self._inputs, self._trial.training), counts)
 
     def blame(self, failure: _Failure) -> list[int]:
         dims = [ids for value in failure.call.inputs for ids in value.channels.values()]
@@ -141,12 +143,12 @@ class _Probe:
     def _compare_shapes(self, trace: Trace, counts: Sequence[int]) -> _Failure | None:
         for expected, actual in zip(self._trace.calls, trace.calls, strict=False):
             if expected.target != actual.target:
-                if is_selection(expected) or is_selection(actual):
+                if expected.is_selection or actual.is_selection:
                     return self._compare_layers(trace, counts, expected)
                 return _Failure(expected, "is reached only at the original width")
             shapes = [self._grouping.shape(output, counts) for output in expected.outputs]
             if shapes != [output.shape for output in actual.outputs]:
-                if is_selection(expected):
+                if expected.is_selection:
                     return self._compare_layers(trace, counts, expected)
                 return _Failure(expected, "uses a size that does not follow the width")
         if trace.error or len(trace.calls) != len(self._trace.calls):
@@ -200,9 +202,9 @@ class _Probe:
                 result.copy_(wanted)
 
         # One after the other, so that only one copy of the weights is held at a time.
-        run(self._zeroed(model, positions), self._traced.inputs, False, watch=remember)
+        run(self._zeroed(model, positions), self._inputs, False, watch=remember)
         narrow = self._layout.resized(model, positions)
-        trace = run(narrow, self._traced.inputs, False, watch=compare)
+        trace = run(narrow, self._inputs, False, watch=compare)
         mismatch = self._compare_shapes(trace, [len(kept) for kept in atoms])
         return mismatch or next(iter(failures), None)
 

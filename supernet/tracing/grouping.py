@@ -140,8 +140,7 @@ class Grouping:
     def _signatures(self) -> np.ndarray:
         """A hash, for each component, of how often it occurs in each dimension of each tensor."""
         values = list(self._traced.weights.values())
-        for trace in self._traced.traces.values():
-            values += [output for call in trace.calls for output in call.outputs]
+        values += [output for call in self._traced.calls for output in call.outputs]
         places = {id(ids): ids for value in values for ids in value.channels.values()}
         signatures = np.zeros(len(self._reason_of), dtype=np.uint64)
         marks = np.random.default_rng(0).integers(2**63, size=len(places), dtype=np.uint64)
@@ -213,7 +212,7 @@ def find_readers(
     """
     uses: dict[Value, set[Site]] = defaultdict(set)
     calls: dict[Site, list[Call]] = {}
-    for trace in traced.traces.values():
+    for _, _, trace in traced.passes:
         by_site: dict[Site, list[Call]] = defaultdict(list)
         for call in trace.calls:
             by_site[call.module, call.target].append(call)

@@ -19,7 +19,7 @@ from supernet.tensors import is_within, tensors_in, throwaway
 from supernet.tracing.blocks import Bypass
 from supernet.tracing.checking import randomised
 from supernet.tracing.heads import cached_outputs
-from supernet.tracing.tracer import TracedModel
+from supernet.tracing.tracer import Pass, TracedModel
 
 Plan = tuple[Stack, list[str]]
 """A stack, and the keys of the children that may go."""
@@ -110,22 +110,25 @@ class _Trial:
     def passes(self, plans: Sequence[Plan]) -> bool:
         """Without every other block, which moves the rest; and without all."""
         halved = [(stack, keys[::2]) for stack, keys in plans]
-        tries = [(halved, False)] * (halved != plans) + [(list(plans), False), (halved, True)]
-        return all(self._agrees(each, training) for each, training in tries)
+        in_eval, *others = self._traced.passes
+        tries = [(halved, in_eval)] * (halved != plans) + [(list(plans), in_eval)]
+        return all(self._agrees(*each) for each in [*tries, *((halved, made) for made in others)])
 
-    def _agrees(self, plans: Sequence[Plan], training: bool) -> bool:
+    def _agrees(self, plans: Sequence[Plan], made: Pass) -> bool:
         names = [_child(stack.name, key) for stack, keys in plans for key in keys]
         shorter, bypassed = throwaway(self._model), self._bypassed(names)
         try:
             remove_all(shorter, plans)
-            actual, expected = self._outputs(shorter, training), self._outputs(bypassed, training)
+            actual, expected = self._outputs(shorter, made), self._outputs(bypassed, made)
             # In train mode, a block that is dropped at random draws otherwise once it has moved.
             agrees = _are_close(actual, expected) or (
-                training and not _are_close(self._outputs(bypassed, training, seed=1), expected)
+                made.training and not _are_close(self._outputs(bypassed, made, seed=1), expected)
             )
         except Exception:
             return False
-        return agrees and self._are_complete(actual, self._traced.traces[training], names)
+        return agrees and (
+            bool(made.inputs.through) or self._are_complete(actual, made.trace, names)
+        )
 
     def _bypassed(self, names: Sequence[str]) -> nn.Module:
         model = throwaway(self._model)
@@ -133,9 +136,9 @@ class _Trial:
             set_route(model.get_submodule(name), self._bypasses[name])
         return model
 
-    def _outputs(self, model: nn.Module, training: bool, seed: int = 0) -> list[torch.Tensor]:
+    def _outputs(self, model: nn.Module, made: Pass, seed: int = 0) -> list[torch.Tensor]:
         with repeatable_randomness(seed), torch.no_grad():
-            return tensors_in(self._traced.inputs.map(torch.clone).feed(model.train(training)))
+            return tensors_in(made.inputs.map(torch.clone).feed(model.train(made.training)))
 
     def _are_complete(
         self, outputs: Sequence[torch.Tensor], trace: Trace, dropped: Sequence[str]

@@ -1,25 +1,31 @@
-"""Record a model in eval and in train mode, and apply the rules to every call."""
+"""Record a model in eval and in train mode and on each of its paths, and apply the rules."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
-from supernet.graph import ChannelGraph, Split, marked
-from supernet.recording import Ids, Trace, Value, record
+from supernet.graph import Attribute, ChannelGraph, Split, marked
+from supernet.huggingface.adapters import has_rank_rows, with_each_adapter
+from supernet.recording import Call, Ids, Trace, Value, record
 from supernet.rules import RULES
 from supernet.rules.operation import Operation
 from supernet.tensors import Inputs, device_of, throwaway
-from supernet.tracing.counting import dispatched_flops, unfollowed_flops, warn_of_uncounted
+from supernet.tracing.counting import unfollowed_flops, warn_of_uncounted
 from supernet.tracing.heads import cached_outputs, splits_within_heads
-
-__all__ = ["BATCH", "TracedModel", "dispatched_flops", "run", "trace_model"]
 
 BATCH = 2
 """Batch norm cannot train on one example, and a batch of one hides in reshapes."""
+
+
+class Pass(NamedTuple):
+    inputs: Inputs
+    training: bool
+    trace: Trace
 
 
 @dataclass(frozen=True)
@@ -27,24 +33,95 @@ class TracedModel:
     model: nn.Module
     inputs: Inputs
     traces: dict[bool, Trace]
-    """By whether the model was in train mode."""
+    """Of `inputs`, by whether the model was in train mode."""
+    passes: list[Pass]
+    """Those two, and then all that take another path through the model."""
     weights: dict[str, Value]
     graph: ChannelGraph
     unfollowed_flops: int
     """Per example, of the calls whose rule counts nothing. All that they touch is frozen."""
 
+    @property
+    def calls(self) -> list[Call]:
+        return [call for each in self.passes for call in each.trace.calls]
 
-def trace_model(model: nn.Module, example_input: Any, within_heads: bool = False) -> TracedModel:
+
+def trace_model(
+    model: nn.Module, example_input: Any, more: Iterable[Any] = (), within_heads: bool = False
+) -> TracedModel:
     weights: dict[str, Value] = {}
     inputs, in_eval = _first_trace(model, Inputs.of(example_input), weights)
     traces = {False: _usable(in_eval, inputs, "eval")}
     traces[True] = _usable(run(throwaway(model), inputs, True, weights=weights), inputs, "train")
-    graph = _follow_channels(model, list(traces.values()), weights, within_heads)
+    passes = [Pass(inputs, training, trace) for training, trace in traces.items()]
+    paths = _Paths(model, weights, passes)
+    for call in map(Inputs.of, more):
+        paths.add(call)
+    for each in [each for each in passes if not each.training]:
+        for call in with_each_adapter(model, each.inputs):
+            paths.add(call)
+    graph = _follow_channels(model, [each.trace for each in passes], weights, within_heads)
     if not all(call.outputs[0].from_input for call in graph.products):
         _mark_what_grows_with_the_batch(model, inputs, in_eval)
     warn_of_uncounted(in_eval, graph)
     unfollowed = unfollowed_flops(model, inputs, in_eval.calls, graph) // BATCH
-    return TracedModel(model, inputs, traces, weights, graph, unfollowed)
+    return TracedModel(model, inputs, traces, passes, weights, graph, unfollowed)
+
+
+class _Paths:
+    """Adds to `passes` those that use a new weight, or known weights in a new order."""
+
+    def __init__(self, model: nn.Module, weights: dict[str, Value], passes: list[Pass]) -> None:
+        self._model, self._weights, self._passes = model, weights, passes
+        self._idle = {weights[name] for name, _ in model.named_parameters()}
+        self._steps: set[Any] = set()
+        self._settled: set[str] = set()
+        for each in passes:
+            self._is_new(each)
+
+    def add(self, call: Inputs) -> None:
+        if call.through and not self._idle:
+            return
+        call = call.map(lambda tensor: tensor.detach().to(device_of(self._model)))
+        # Only the search for an idle layer is worth the time of a whole batch.
+        pairs = [call.with_batch_size(BATCH)] if call.batch_size() and not self._idle else []
+        for inputs in [*pairs, call]:
+            if _form(inputs) in self._settled:
+                return
+            if not (in_eval := self._traced(inputs, False)).trace.error:
+                break
+        is_new = self._is_new(in_eval)
+        self._passes += [in_eval] * is_new
+        if is_new or self._idle:
+            in_training = self._traced(inputs, True)
+            self._passes += [in_training] * self._is_new(in_training)
+
+    def _traced(self, inputs: Inputs, training: bool) -> Pass:
+        trace = run(throwaway(self._model), inputs, training, weights=self._weights)
+        return Pass(inputs, training, trace)
+
+    def _is_new(self, made: Pass) -> bool:
+        """A call may be meant for one mode alone, so one that fails is passed over."""
+        trace, is_loss = made.trace, bool(made.inputs.through)
+        if trace.error:
+            return False
+        # A loss that only reads a weight, to penalise it, does not run its layer.
+        calls = [call for call in trace.calls if call.module or not is_loss]
+        used = [value for call in calls for value in call.inputs if value.name]
+        # Routing orders the experts otherwise for each batch.
+        is_routed = any(call.is_selection for call in calls)
+        steps = set() if is_loss or is_routed else set(pairwise([*used, len(trace.outputs)]))
+        is_new = not (self._idle.isdisjoint(used) and steps <= self._steps)
+        self._idle.difference_update(used)
+        self._steps |= steps
+        if not (made.training or trace.reads_values or is_routed):
+            self._settled.add(_form(made.inputs))
+        return is_new
+
+
+def _form(inputs: Inputs) -> str:
+    """All by which a model that reads no tensor's value can tell two calls apart."""
+    return repr(inputs.map(lambda tensor: (tensor.shape, tensor.dtype)))
 
 
 def _first_trace(
@@ -111,6 +188,11 @@ def _follow_channels(
         _tie_sizes(graph)
     _keep_outputs_whole(graph, traces)
     graph.frozen += [
+        (weight.channels[0], "it is the rank of a LoRA adapter, which the adapter's config states")
+        for name, weight in weights.items()
+        if has_rank_rows(name) and 0 in weight.channels
+    ]
+    graph.frozen += [
         (ids, "the model caches a tensor of this width between its passes")
         for trace in traces
         for value in trace.memoised
@@ -171,4 +253,9 @@ def _apply_rules(
                     output.origin = f"the result of {call}, which has no rule"
                 elif call.inputs:
                     output.origin = call.inputs[0].origin
+        for attribute, size in trace.checks:
+            value, dim = size.source
+            if (ids := value.channels.get(dim)) is not None:
+                key = Attribute(attribute.module, attribute.source, None)
+                graph.ties.append((graph.attributes.setdefault(key, ids), ids))
     return graph

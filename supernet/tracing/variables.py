@@ -1,6 +1,7 @@
 """All that can change in a model, in the dimensions that are asked for, and what it costs."""
 
-from collections.abc import Collection, Mapping, Sequence
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,10 +20,13 @@ from supernet.tracing.costs import Costs
 from supernet.tracing.grouping import DependencyGroup, Grouping, frozen_by_name
 from supernet.tracing.heads import cached_outputs
 from supernet.tracing.resolutions import Resizing, image_sides, smaller_resolutions
-from supernet.tracing.selections import deciding_weights
+from supernet.tracing.selections import deciding_weights, unrun_layers
 from supernet.tracing.stacks import Block, removable_blocks
+from supernet.tracing.stated_sizes import stated_sizes
 from supernet.tracing.tracer import TracedModel, trace_model
 from supernet.variables import Variable
+
+_NAMED_LAYERS = 20
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Variables:
     frozen: dict[str, str]
     fixed_blocks: dict[str, str]
     fixed_flops: dict[str, int]
+    unrun: list[str]
+    """The layers with weights that no call ran."""
     cached_outputs: list[int]
     takes_tensors: list[bool]
     deciding_weights: set[str]
@@ -45,6 +51,7 @@ class Variables:
 def find_variables(
     model: nn.Module,
     example: Any,
+    more: Iterable[Any],
     dimensions: Collection[str],
     freeze: Sequence[str],
     frozen: Mapping[str, str],
@@ -55,7 +62,7 @@ def find_variables(
     def atom_counts(tied: DependencyGroup) -> list[int]:
         return [width // tied.unit for width in _variable(tied, align, widen).legal_widths()]
 
-    traced = trace_model(model, example, within_heads or "heads" not in dimensions)
+    traced = trace_model(model, example, more, within_heads or "heads" not in dimensions)
     requested, layers = frozen_by_name(traced, freeze)
     requested += [
         (each.size, frozen[each.layer])
@@ -63,10 +70,17 @@ def find_variables(
         if each.layer in frozen and not isinstance(each.size, int)
     ]
     grouping = checked_grouping(traced, requested + _left_out(traced, dimensions), atom_counts)
-    groups, layout = (
-        [_variable(tied, align, widen) for tied in grouping.groups],
-        grouping.layout(),
-    )
+    traced.graph.attributes |= stated_sizes(traced, grouping)
+    groups = [_variable(tied, align, widen) for tied in grouping.groups]
+    layout, unrun = grouping.layout(), unrun_layers(traced)
+    if unrun and groups:
+        listed = ", ".join(unrun[:_NAMED_LAYERS]) + ", ..." * (len(unrun) > _NAMED_LAYERS)
+        warnings.warn(
+            f"No traced call runs {listed}. These weights keep their shapes, and may not fit the "
+            "narrower layers around them. If you need them, give batches or a loss that run them, "
+            "or freeze those layers.",
+            stacklevel=3,
+        )
 
     blocks: list[Block] = []
     fixed_blocks: dict[str, str] = {}
@@ -103,6 +117,7 @@ def find_variables(
         grouping.frozen_layers(),
         fixed_blocks,
         costs.fixed_flops(),
+        unrun,
         [index for index, value in enumerate(in_eval.outputs) if value in cached],
         [torch.is_tensor(each) for each in traced.inputs.args],
         deciding_weights(traced),

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import cafenet
 from cafenet.engine.latency import read_profile
 from cafenet.methods.budgets import resolve_budget
+from cafenet.recipes.reading import validate
 from cafenet.runs.card import ModelCard
 from cafenet.runs.widths_file import read_widths
 from cafenet.zoo.network_files import load_network, save_network
@@ -185,7 +186,7 @@ def test_a_released_profile_serves_with_the_heads_left_whole(example, tmp_path):
     (tmp_path / "kept.json").write_text(json.dumps(profile.model_dump()))
     assert read_profile(tmp_path / "kept.json", net, Inputs.of(example)) == profile
 
-    constraints = resolve_budget(net, "flops=60%,latency=100%", 0, profile, "it")
+    constraints = resolve_budget(net, validate({"budget": "flops=60%,latency=100%"}), profile)
     widths = net.space().uniform_baseline(constraints)
     assert widths["qkv"] == 24
     assert widths["embed"] < 8

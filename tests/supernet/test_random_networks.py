@@ -10,6 +10,7 @@ from torch import nn
 
 import cafenet
 from cafenet.methods.budgets import resolve_budget
+from cafenet.recipes.reading import validate
 from tests.support import assert_right_cuts, conv
 
 JOINS = {
@@ -67,9 +68,9 @@ def test_a_right_cut_within_the_budget_or_a_clear_refusal(seed):
         budget = f"{flops} FLOPs"
         if not narrowest <= flops <= widest:
             with pytest.raises(cafenet.InputError, match=f"{narrowest:,} to {widest:,}"):
-                resolve_budget(net, budget, 0, None, "it")
+                resolve_budget(net, validate({"budget": budget, "space.min_ratio": 0}), None)
             continue
-        constraints = resolve_budget(net, budget, 0, None, "it")
+        constraints = resolve_budget(net, validate({"budget": budget, "space.min_ratio": 0}), None)
         space, grid = net.space(), net.space().grid(constraints)
         widths = space.named(grid.candidate(grid.sample(np.random.default_rng(seed))))
         assert net.flops(widths) <= flops

@@ -5,8 +5,10 @@ from collections import Counter
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 import cafenet
+from supernet.pruning import importance
 from supernet.pruning.importance import Probe
 from supernet.pruning.refit import refit
 from supernet.pruning.saliency import estimate_saliency
@@ -58,3 +60,45 @@ def test_layers_share_a_pass_while_the_gram_matrices_of_their_inputs_fit(monkeyp
     together = passes_of_a_refit(widths)["begun"]
     monkeypatch.setattr("supernet.pruning.refit._MOST_GRAM_ENTRIES", entries - 1)
     assert passes_of_a_refit(widths)["begun"] == together + 2 * BATCHES
+
+
+class Largest(TorchFunctionMode):
+    entries = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.entries = max(self.entries, result.numel() if torch.is_tensor(result) else 0)
+        return result
+
+
+def test_a_wide_layer_is_ranked_in_parts_and_refitted_without_its_gram_matrix(monkeypatch):
+    monkeypatch.setattr("supernet.pruning.importance._GRAM_ENTRIES", 100**2)
+    monkeypatch.setattr("supernet.pruning.refit._MOST_LAYER_ENTRIES", 100**2)
+    model, rows = nn.Sequential(nn.Linear(2, 512), nn.Linear(512, 2)), torch.randn(40, 16, 2)
+    model[1].weight.detach()[:, ::2] = 0
+    probes = [Probe(lambda model, x=x: model(x).square().mean(), 16) for x in rows]
+    net, sizes = cafenet.Supernet(model, rows[0], 0), []
+    original = importance.dpstrf
+    monkeypatch.setattr(
+        importance, "dpstrf", lambda a, **k: sizes.append(a.size) or original(a, **k)
+    )
+    estimates = estimate_saliency(net, probes)
+    net.width.reorder(estimates.importance.orders)
+    narrow, cut = net.narrowed(net.width.atoms({"0": 256}, 0), {})
+    assert narrow.model[1].weight.all()
+    with Largest() as largest:
+        refit(net, narrow, cut, probes, estimates, passes=1)
+    assert max(sum(sizes), largest.entries) < 256**2 / 4
+    torch.testing.assert_close(narrow.model(rows[0]), model(rows[0]), atol=1e-4, rtol=0)
+
+
+def test_probes_are_read_once_and_only_as_they_are_needed():
+    events, tokens = [], torch.randint(12, (8, 4))
+
+    def probes():
+        for _ in range(2):
+            events.append("read")
+            yield Probe(lambda model: events.append("run") or model(tokens).square().mean(), 8)
+
+    estimate_saliency(cafenet.Supernet(TiedLanguageModel(), tokens, 0), probes())
+    assert events == ["read", "run"] * 2
