@@ -217,8 +217,9 @@ def _as_classes(
             is_class = (own >= 0) & (own < classes)
             at_label = pull.gather(dim, own.clamp(0, classes - 1).unsqueeze(dim)).squeeze(dim)
             # Without its sign, the pull is the same at both of two classes.
+            least = pull.amin(dim) if is_trial else 0
             is_most = at_label >= most * (1 if is_trial else 1 - _TOLERANCE)
-            agrees = is_class & is_most & ((most > pull.amin(dim)) | (not is_trial))
+            agrees = is_class & is_most & (most > least)
             unread = own[is_class & ~is_read].tolist() if is_trial else []
             is_one = len(unread) > len(set(unread)) == 1 and unread[0] not in own[is_read]
             ignored = unread[0] if is_one else None
