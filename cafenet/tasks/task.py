@@ -68,8 +68,8 @@ class Task:
     """Its mean on the training batches that it was tried on."""
     original_metric: float | None = None
     """On all of `val`, if the original is trained."""
-    evaluation_seconds: float = 0.0
-    """How long it took to measure that."""
+    evaluation_seconds: tuple[float, float] = (0.0, 0.0)
+    """How long it took to measure that: in the model, and besides."""
     higher_is_better: bool = True
     dtype: torch.dtype | None = None
     """The original's, if it has 16 bits. `model` and the training batches have 32."""
