@@ -1,4 +1,7 @@
-"""Models by name: our own small-image networks, torchvision's, timm's, or the user's file."""
+"""Models by name: our own small-image networks, torchvision's, timm's, or the user's file.
+
+torchvision takes a second to import, so only the functions that need it do.
+"""
 
 from cafenet.zoo.sources import create_model
 

@@ -5,8 +5,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torchvision.models import MobileNetV2
-from torchvision.models.resnet import BasicBlock
 
 
 def scaled(count: int, ratio: float) -> int:
@@ -32,6 +30,8 @@ def resnet(
     blocks: int, num_classes: int, in_channels: int, depth: float, width: float
 ) -> nn.Module:
     """He et al. (2016), with 1x1 projection shortcuts."""
+    from torchvision.models.resnet import BasicBlock
+
     channels = scaled(16, width)
     layers = [*_conv_norm(in_channels, channels, 3), nn.ReLU(inplace=True)]
     for stage in range(3):
@@ -60,6 +60,8 @@ def vgg(
 
 def mobilenet_v2(num_classes: int, in_channels: int, depth: float, width: float) -> nn.Module:
     """Sandler et al. (2018), without the stem's and the second stage's stride."""
+    from torchvision.models import MobileNetV2
+
     expansion_channels_blocks_stride = [
         [1, 16, 1, 1],
         [6, 24, 2, 1],

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from torch import nn
-from torchvision.models.efficientnet import EfficientNet, MBConvConfig
 
 from cafenet.zoo.cifar import restem
 
@@ -43,6 +42,8 @@ def efficientnet(
     name: str, num_classes: int, in_channels: int, depth: float, width: float
 ) -> nn.Module:
     """The CIFAR variant has no stride in the stem and in the second stage."""
+    from torchvision.models.efficientnet import EfficientNet, MBConvConfig
+
     member, is_cifar = MEMBERS[name], name == "cifar"
     stages, inputs = [], _STEM_CHANNELS
     for number, row in enumerate(_EXPANSION_KERNEL_STRIDE_CHANNELS_BLOCKS, start=1):

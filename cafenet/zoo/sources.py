@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torchvision
 from torch import nn
 
 from cafenet.errors import InputError, as_input_error, did_you_mean, import_extra
@@ -37,6 +36,8 @@ def create_model(name: str, num_classes: int = 10, *, in_channels: int = 3) -> n
         return zoo.build(num_classes, in_channels, zoo.depth, zoo.width)
     if names_a_function(name):
         return model_in_file(name, num_classes=num_classes, in_channels=in_channels)
+    import torchvision
+
     hub, _, hub_name = name.partition(":")
     if hub == "torchvision":
         known = torchvision.models.list_models(torchvision.models)

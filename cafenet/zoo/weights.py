@@ -8,7 +8,6 @@ from typing import Any
 
 import safetensors.torch
 import torch
-import torchvision
 from torch import nn
 
 from cafenet.errors import InputError, as_input_error, import_extra
@@ -104,6 +103,8 @@ def _hub_config(name: str) -> Any:
 
 
 def _torchvision_weights(name: str) -> Any:
+    import torchvision
+
     return torchvision.models.get_model_weights(name)["DEFAULT"]
 
 
@@ -112,6 +113,8 @@ def _download(name: str) -> dict[str, torch.Tensor]:
     if hub == "timm":
         return import_extra("timm", "timm").create_model(hub_name, pretrained=True).state_dict()
     # Through the model, because its builder renames the keys of old files.
+    import torchvision
+
     weights = _torchvision_weights(hub_name)
     return torchvision.models.get_model(hub_name, weights=weights).state_dict()
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from filelock import FileLock
-from torchvision import datasets
 
 from cafenet.errors import InputError, as_input_error
 from cafenet.files import read_text
@@ -47,6 +46,8 @@ _LAYOUTS = (
 
 def download_cifar(name: str) -> Path:
     """The folder of `cifar10` or `cifar100` in torch's cache, fetched if it is not there."""
+    from torchvision import datasets
+
     dataset = datasets.CIFAR10 if name == "cifar10" else datasets.CIFAR100
     root, timeout = Path(torch.hub.get_dir()).parent / "datasets", socket.getdefaulttimeout()
     # torchvision's download has no timeout of its own, and would hang behind a firewall.

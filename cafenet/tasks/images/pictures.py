@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from PIL import Image, ImageOps
-from torchvision.transforms import RandomResizedCrop
 
 from cafenet.errors import InputError
 from cafenet.recipes.schema import ImageSettings
@@ -74,6 +73,8 @@ class ResizeTransform:
             )
             left, top = max(picture.width - width, 0) / 2, max(picture.height - height, 0) / 2
         else:
+            from torchvision.transforms import RandomResizedCrop
+
             top, left, height, width = RandomResizedCrop.get_params(
                 picture, [least_area, 1.0], [3 / 4, 4 / 3]
             )
