@@ -67,7 +67,7 @@ def compare(
     costs = constraints.costs(context.space.ordered(networks["searched"].widths))
     if local:
         costs["latency"] = local.base_ms * times["searched"] / times["base"]
-    limits, is_shrunk = constraints.limits if recipe.budget else {}, recipe.shrink.preset != "auto"
+    limits, is_shrunk = constraints.limits if recipe.budget else {}, context.command == "shrink"
     images = context.sources.images
     measured = {role: each.measurement(context) for role, each in networks.items()}
     return Comparison(
@@ -79,8 +79,8 @@ def compare(
         metric="metric" if task.metric_name == "<lambda>" else task.metric_name,
         is_accuracy=task.is_accuracy,
         higher_is_better=task.higher_is_better,
-        has_test_set=bool(context.test) or not is_shrunk,
-        test_examples=len(images.data.test) if images and not context.test else None,
+        has_test_set=context.test is not None or not is_shrunk,
+        test_examples=len(images.data.test) if images and context.test is None else None,
         budget=limits,
         budget_used={name: round(costs[name] / limit, 4) for name, limit in limits.items()},
         latency_ms={role: round(ms, 4) for role, ms in times.items()},

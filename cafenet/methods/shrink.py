@@ -179,7 +179,7 @@ class Shrinker:
     def _network(self, model: nn.Module, widths: dict[str, int], metric: float | None) -> Network:
         """The command also fills the test score; without a test set, that is `val`'s."""
         context, task, score = self.context, self.context.task, metric
-        if context.test:
+        if context.test is not None:
             tested = working_copy(model, context.runtime.hardware.device, widened=False)
             with context.net.resolution.fed(tested, widths):
                 score = task.on(val=context.test).evaluate(tested)

@@ -25,7 +25,7 @@ from cafenet.recipes.schema import (
     TrainingSettings,
 )
 from cafenet.runs.folder import CLASSIFIER
-from cafenet.runs.tensor_files import checksum
+from cafenet.runs.tensor_files import checksum, require_storable
 from cafenet.seeding import seeded
 from cafenet.tasks.batch import Batch
 from cafenet.tasks.data_file import UserData, read_data_file
@@ -102,7 +102,7 @@ class Sources:
     """The request's, over the defaults that follow from the data."""
     model: nn.Module
     weights: int | None
-    """The checksum of those that it came with, if it is trained."""
+    """The checksum of those that it came with, if it is trained and a folder must know them."""
     own: UserData
     """With the loaders, whoever made them."""
     new_model: Callable[[], nn.Module | None]
@@ -167,7 +167,7 @@ def trained_model_request(given: Flat) -> Request:
 
 def load_sources(request: Request, runtime: Runtime, writer: RunWriter | None) -> Sources:
     if is_users_data(request.recipe().data):
-        return _on_own_loaders(request)
+        return _on_own_loaders(request, writer)
     return _on_images(request, runtime, writer)
 
 
@@ -183,7 +183,7 @@ def load_images(request: Request, runtime: Runtime) -> tuple[Flat, ImageLoaders]
     return settings, ImageLoaders(data, recipe, batcher, (ranks.rank, ranks.size))
 
 
-def _on_own_loaders(request: Request) -> Sources:
+def _on_own_loaders(request: Request, writer: RunWriter | None) -> Sources:
     recipe, own, classes = request.recipe(), request.own, list[str]()
     if recipe.data != OWN_LOADERS:
         own = replace(read_data_file(recipe.data), **own.functions())
@@ -213,7 +213,7 @@ def _on_own_loaders(request: Request) -> Sources:
     else:
         model = _built(source, recipe, request.command, None, None)[0]
     fresh = partial(new_model, source)
-    weights = checksum(model.state_dict()) if recipe.weights else None
+    weights = _checksum(model) if recipe.weights and writer else None
     return Sources(
         request.settings(), model, weights, own, fresh, started, card={"classes": classes}
     )
@@ -252,7 +252,7 @@ def _on_images(request: Request, runtime: Runtime, writer: RunWriter | None) -> 
         classifier, is_new = fit_classifier(model, recipe.model, example, classes)
     else:
         model, classifier, is_new = _built(source, recipe, request.command, data, example, classes)
-    weights, fitted = checksum(model.state_dict()) if recipe.weights else None, Tensors()
+    weights, fitted = _checksum(model) if recipe.weights else None, Tensors()
     if is_new:
         warnings.warn(
             f"The classifier {classifier} is new, for the data's {classes} classes.", stacklevel=2
@@ -306,6 +306,11 @@ def _built(
             loaded = load_weights(model, recipe.model, recipe.weights, classifier)
             is_new = is_new if loaded is None else not loaded
     return model, classifier, is_new
+
+
+def _checksum(model: nn.Module) -> int:
+    require_storable(state := model.state_dict())
+    return checksum(state)
 
 
 def _fit_new_classifier(

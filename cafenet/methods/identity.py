@@ -1,0 +1,55 @@
+"""What a run folder knows its call by, so that only the same call continues it."""
+
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+from cafenet.hashing import digest
+from cafenet.methods.budgets import budget_identity, summary_of
+from cafenet.methods.presets import checked_optimizer
+from cafenet.methods.request import Request
+from cafenet.methods.sources import Sources
+from cafenet.recipes.schema import Recipe
+from cafenet.runs.manifest import CONTEXT, new_manifest
+from cafenet.runs.tensor_files import checksum, require_storable
+from cafenet.tasks.dry_run import signatures
+from cafenet.tasks.task import Task
+from cafenet.zoo.sources import describe
+from cafenet.zoo.structure import model_structure
+from supernet.network import Supernet
+
+
+def manifest_of(
+    request: Request, recipe: Recipe, sources: Sources, task: Task, net: Supernet
+) -> dict[str, Any]:
+    own, model, base = sources.own, sources.model, summary_of(net, net.uniform(1.0))
+    if not recipe.weights:
+        require_storable(model.state_dict())
+    identity = {
+        "model": digest(*model_structure(recipe.model, model), base["flops"]),
+        "weights": sources.weights,
+        "data": sources.images.data.fingerprint if sources.images else task.data_digest(),
+        "budget": recipe.budget and budget_identity(recipe.budget, base),
+        "loss": own.loss and describe(own.loss),
+        "metric": None if own.metric is None else describe(own.metric),
+        **(checked_optimizer(own.optimizer, task.model) if own.optimizer else {"optimizer": None}),
+    }
+    if "calibration data" in request.manifest.get("identity", {}):
+        identity["calibration data"] = task.released_data_digest(bool(recipe.shrink.epochs))
+    metric = task.original_metric
+    if metric is None and task.has_own_metric:
+        # One that fails on so few examples is known by its name.
+        with suppress(Exception):
+            metric = task.metric_on(task.eval_mode(task.model), [task.val.first])
+    computes = signatures(task, task.model, metric)
+    if not recipe.weights:
+        # What `run` does not draw from its seed may be drawn anew each time that a script runs.
+        modules = [each for each in (model, own.loss, own.metric) if isinstance(each, nn.Module)]
+        computes[CONTEXT] = [float(checksum(nn.ModuleList(modules).state_dict()))]
+    return new_manifest(request.command, recipe, identity, base) | {
+        "computes": computes,
+        "frozen": net.frozen,
+        "within_heads": net.within_heads,
+        **request.origin(),
+    }
