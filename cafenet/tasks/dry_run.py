@@ -464,7 +464,7 @@ def signatures(task: Task, model: nn.Module, metric: float | None) -> Signatures
     found: Signatures = {
         "metric": [metric] if metric is not None and task.val.is_repeatable else None
     }
-    for loader in (each for each in (task.val, task.train) if each.is_repeatable):
+    for loader in (each for each in (task.val, task.train.unsharded()) if each.is_repeatable):
         # The batches of `val` need not suit the loss.
         with suppress(Exception), seeded(0):
             loss, outputs = task.forward(task.caller.metric_mode(model), upcast(loader.first))

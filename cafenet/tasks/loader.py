@@ -215,6 +215,11 @@ class Loader:
                     )
         self.given = self.source = source.head
 
+    def unsharded(self) -> "Loader":
+        """As a single process would have it, if the source can tell."""
+        whole = self.is_sharded and getattr(self.source, "unsharded", None)
+        return Loader(whole(), self.name, self.device) if whole else self
+
     @cached_property
     def first(self) -> Batch:
         with self._reading():

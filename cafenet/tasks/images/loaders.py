@@ -31,6 +31,9 @@ class TrainingBatches:
     epoch: int = 0
     is_sharded = True
 
+    def unsharded(self) -> "TrainingBatches":
+        return replace(self, shard=(0, 1))
+
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 

@@ -136,7 +136,7 @@ if __name__ == "__main__":
     launch, commands = sys.argv[1], json.loads(sys.argv[2])
     os.makedirs(f"rank{RANK}", exist_ok=True)
     os.chdir(f"rank{RANK}")
-    patch("cafenet.methods.results._TIMING_SECONDS", 0.0).start()
+    patch("cafenet.methods.context._TIMING_SECONDS", 0.0).start()
     if launch == "killed":
         with dying_after("supernet-2"):
             command("run", commands["run"])
