@@ -32,5 +32,5 @@ def fit_in_bf16(workload: Workload, epochs: int = 5) -> None:
     def batch_loss(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
         return workload.forward(model, batch)[0]
 
-    model = workload.original.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = workload.original.to(memory_format=torch.channels_last)
     import_module("examples.plain_training").fit_batches(model, workload.train, batch_loss, epochs)

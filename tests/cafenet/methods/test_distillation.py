@@ -220,6 +220,7 @@ def test_a_weight_for_blocks_is_refused_where_there_are_none():
         shrink(mlp(8, 32, 3), blobs(), settings={"shrink.block_weight": 1.0})
 
 
+@pytest.mark.filterwarnings("ignore:No traced call")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_layer_of_a_transformer_is_followed_and_computes_as_before(family):
     model, inputs = build(family), FAMILIES[family][2]
@@ -275,8 +276,18 @@ def test_heavy_hidden_states_do_not_make_sgd_diverge():
 def test_only_an_original_that_is_well_ahead_is_asked(lessons, has_learnt):
     original = mlp(8, 64, 3)
     nn.init.normal_(original[2].weight, std=30 if has_learnt else 0.01)
-    shrink(original, labelled_by(original), budget="15%", settings={"shrink.stages": 1})
+    train = labelled_by(original) if has_learnt else blobs(256)
+    shrink(original, train, budget="15%", settings={"shrink.stages": 1})
     assert lessons == [False] + [has_learnt] * 7
+
+
+def test_an_original_that_has_learnt_nothing_does_not_hold_its_student_back():
+    original, train = residual_classifier(), blobs(256)
+    gated, alone, held = (
+        shrink(original, train, epochs=10, settings=each).small.metric
+        for each in ({}, {"shrink.distill": 0.0}, ALWAYS)
+    )
+    assert held + 10 < alone <= gated + 1
 
 
 def test_with_no_share_the_original_is_never_run(monkeypatch):
