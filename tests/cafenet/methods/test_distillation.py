@@ -66,6 +66,16 @@ def lessons(monkeypatch):
     return asked
 
 
+@pytest.fixture
+def losses(monkeypatch):
+    """Of each step."""
+    seen, call = [], DistillingStep.__call__
+    monkeypatch.setattr(
+        DistillingStep, "__call__", lambda *each: seen.append(call(*each)) or seen[-1]
+    )
+    return seen
+
+
 # The outputs
 
 
@@ -126,7 +136,7 @@ def test_a_causal_model_is_distilled_one_position_before_its_labels():
     assert pulled[-1].nonzero().tolist() == [[2]]
 
 
-def test_the_original_teaches_what_it_gives_in_train_mode_but_without_dropout():
+def test_the_original_teaches_what_it_gives_in_train_mode_but_without_dropout(losses):
     class Decoding(nn.Sequential):
         def forward(self, inputs):
             offsets = super().forward(inputs)
@@ -137,9 +147,11 @@ def test_the_original_teaches_what_it_gives_in_train_mode_but_without_dropout():
         return F.mse_loss(outputs if model.training else (outputs - 5) / 10, batch[1])
 
     original, inputs = Decoding(*mlp(8, 64, 2), nn.Dropout(0.9)).eval(), torch.randn(256, 8)
-    train, settings = batches_of(inputs, torch.randn(256, 2)), {"shrink.distill": 1.0}
-    small = shrink(original, train, batch_loss=batch_loss, epochs=3, settings=settings).model
-    assert F.mse_loss(small(inputs), original(inputs)) < 0.1 * original(inputs).var()
+    train = batches_of(inputs, torch.randn(256, 2))
+    settings = {"shrink.distill": 1.0, "precision": "fp32"}
+    shrink(original, train, batch_loss=batch_loss, budget="100%", settings=settings)
+    # The student is a copy, and this preset trains it without dropout.
+    assert losses[0] < 1e-8
 
 
 @pytest.mark.parametrize("drawn_by", ["the loss", "the model"])
@@ -258,15 +270,23 @@ def test_torchs_own_encoder_teaches_with_its_padding():
     assert step((inputs, True)) < 1e-9
 
 
-def test_heavy_hidden_states_do_not_make_sgd_diverge():
-    original, results = residual_classifier(), []
-    train = labelled_by(original)
-    for share in (0.0, 0.5):
-        settings = ALWAYS | {"shrink.distill": share, "shrink.clip_norm": None}
-        sgd = partial(torch.optim.SGD, lr=0.02, momentum=0.9)
-        results.append(shrink(original, train, epochs=4, optimizer=sgd, settings=settings))
-    plain, distilled = (each.small.metric for each in results)
-    assert distilled > plain - 5
+def test_a_heavier_weight_on_hidden_states_does_not_lengthen_the_steps_of_sgd():
+    teacher, student, inputs = residual_classifier(), residual_classifier(), torch.randn(32, 8)
+    lengths = []
+    for weight in (100, 10_000):
+        states = block_states(teacher, inputs, width=16, weight=weight)
+        step = step_for(student, teacher, lambda model, each: model(each).square().mean(), states)
+        lengths.append(
+            torch.autograd.grad(step((inputs, True)), student[0].weight)[0].norm().item()
+        )
+    assert lengths[1] == pytest.approx(lengths[0], rel=0.1)
+
+
+def test_plain_sgd_learns_from_the_blocks_without_clipping(losses):
+    original, sgd = residual_classifier(), partial(torch.optim.SGD, lr=0.05, momentum=0.9)
+    settings = ALWAYS | {"shrink.clip_norm": None, "shrink.refit_passes": 0}
+    shrink(original, labelled_by(original), epochs=4, optimizer=sgd, settings=settings)
+    assert losses[-1] < 0.5 * losses[0]
 
 
 # The gate
