@@ -198,7 +198,7 @@ def _with_size(module: nn.Module, attribute: Attribute, size: int) -> Any:
     if attribute.index is None:
         return size
     if attribute.name == "feature_info":
-        info = copy.deepcopy(module.feature_info)
+        info = copy.deepcopy(vars(module)[attribute.name])
         getattr(info, "info", info)[attribute.index]["num_chs"] = size
         return info
     shape = list(getattr(module, attribute.name))

@@ -51,7 +51,7 @@ def remove_blocks(model: nn.Module, stack: Stack, keys: Collection[str]) -> None
 def _move_taps(model: nn.Module, stack: str, kept: list[int]) -> None:
     """The features of a block that has gone are those of the block before it."""
     for owner, module in model.named_modules():
-        taps, moved = feature_taps(module), {}
+        taps, moved = feature_taps(module), dict[Any, Any]()
         for tap in taps:
             name = f"{owner}.{tap['module']}".removeprefix(".")
             key, _, inner = name.removeprefix(f"{stack}.").partition(".")

@@ -1,5 +1,6 @@
 """Record a model in eval and in train mode and on each of its paths, and apply the rules."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -75,9 +76,11 @@ class _Paths:
         self._model, self._weights, self._passes = model, weights, passes
         self._idle = {weights[name] for name, _ in model.named_parameters()}
         self._steps: set[Any] = set()
-        self._settled: set[str] = set()
+        self._sizes: dict[str, list[int]] = defaultdict(list)
+        self._reads_values = False
         for each in passes:
             self._is_new(each)
+        self._is_known(passes[0].inputs)
 
     def add(self, call: Inputs) -> None:
         if call.through and not self._idle:
@@ -86,7 +89,7 @@ class _Paths:
         # Only the search for an idle layer is worth the time of a whole batch.
         pairs = [call.with_batch_size(BATCH)] if call.batch_size() and not self._idle else []
         for inputs in [*pairs, call]:
-            if _form(inputs) in self._settled:
+            if self._is_known(inputs):
                 return
             if not (in_eval := self._traced(inputs, False)).trace.error:
                 break
@@ -114,14 +117,24 @@ class _Paths:
         is_new = not (self._idle.isdisjoint(used) and steps <= self._steps)
         self._idle.difference_update(used)
         self._steps |= steps
-        if not (made.training or trace.reads_values or is_routed):
-            self._settled.add(_form(made.inputs))
+        self._reads_values |= trace.reads_values or is_routed
         return is_new
 
+    def _is_known(self, inputs: Inputs) -> bool:
+        """Whether an earlier call stands for it. Once all layers have run, that is less strict."""
 
-def _form(inputs: Inputs) -> str:
-    """All by which a model that reads no tensor's value can tell two calls apart."""
-    return repr(inputs.map(lambda tensor: (tensor.shape, tensor.dtype)))
+        def described(tensor: torch.Tensor) -> Any:
+            may_be_flags = self._reads_values and tensor.ndim < 2 and not tensor.is_floating_point()
+            return tensor.tolist() if may_be_flags else (tensor.ndim, tensor.dtype)
+
+        size = sum(tensor.numel() for tensor in inputs.tensors())
+        sizes = self._sizes[repr(inputs.map(described))]
+        if self._idle:
+            is_known = size in sizes and not self._reads_values
+        else:
+            is_known = bool(sizes) and min(sizes) <= size <= max(sizes)
+        sizes.append(size)
+        return is_known
 
 
 def _first_trace(

@@ -53,10 +53,17 @@ def test_a_head_that_only_a_later_call_takes_is_cut_along(kind):
     assert small.other.weight.shape == (5, 16)
 
 
-def test_a_call_that_skips_a_layer_ties_the_widths_around_it():
+@pytest.mark.parametrize("kind", [bool, torch.tensor])
+def test_a_call_that_skips_a_layer_ties_the_widths_around_it(kind):
     model = Branching(lambda m, x, skips: m.head(x if skips else m.a(x)), a=nn.Linear(32, 32))
-    net = cafenet.Supernet(model, (ROWS, False), more_inputs=[(ROWS, True)])
+    net = cafenet.Supernet(model, (ROWS, kind(False)), more_inputs=[(ROWS, kind(True))])
     assert [group.layers for group in net.groups] == [("trunk", "a")]
+
+
+def test_a_layer_that_only_some_values_reach_is_found():
+    model = Branching(lambda m, x: (m.a if x.abs().max() > 50 else m.head)(x), a=nn.Linear(32, 2))
+    calls = [ROWS, ROWS / 2, torch.cat([ROWS[:-1], 1000 * ROWS[-1:]])]
+    assert halved(model, ROWS, more_inputs=calls).a.in_features == 16
 
 
 def test_calls_that_can_take_no_other_path_are_not_run():
