@@ -173,7 +173,7 @@ class Captured:
         if signature in self._calls or len(self._calls) < _MOST_SIGNATURES:
             self._calls[signature] += 1
         elif not self._graphs:
-            self._give_up("no two batches have the same shapes and plain values")
+            self._give_up("no two steps have the same shapes and plain values")
         return signature
 
     def _logged(self, arguments: Any) -> tuple[Any, Operations]:
@@ -203,7 +203,8 @@ class Captured:
         try:
             before, inputs = _copied(state), _copied(arguments)
             for warm_up in [self._compiled] * 2 if self._compiled else ():
-                with _undone(state, before):
+                # The compiler warns of each place where it leaves the work to Python.
+                with _undone(state, before), warnings.catch_warnings(action="ignore"):
                     warm_up(*_copied(arguments))
             with _undone(state, before):
                 work = partial(self._compiled or self._function, *inputs)

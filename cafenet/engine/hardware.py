@@ -131,7 +131,8 @@ class Hardware:
 
         placed, types = self.place(copied(model)), set[torch.dtype]()
         for layer in placed.modules():
-            layer.register_forward_hook(note_types)
+            if not isinstance(layer, torch.jit.ScriptModule):
+                layer.register_forward_hook(note_types)
         try:
             with self.training(placed), without_dropout(placed), torch.enable_grad():
                 with seeded(0), self.autocast():

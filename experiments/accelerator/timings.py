@@ -81,6 +81,10 @@ def steps(device: str) -> Findings:
         options = {"budget": "50%", "epochs": 1, "settings": settings}
         call = partial(cafenet.shrink, model, train, train[:1], **options)
         found[name] = _in_turns(call, train[0], model)
+        if hardware.device.type == "cpu" and name.startswith("ResNet"):
+            # Muon's arithmetic follows the size of the kernels, however small the batch is.
+            call = partial(call, settings=settings | {"shrink.kernel_lr": 0.0})
+            found[f"{name} without Muon"] = _in_turns(call, train[0], model)
     return found
 
 

@@ -5,7 +5,9 @@ import os
 import shutil
 import signal
 import sys
+import time
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from datetime import timedelta
 from pathlib import Path
 from unittest.mock import patch
 
@@ -21,6 +23,9 @@ from cafenet.engine.distributed import Ranks
 from cafenet.engine.trainer import Trainer
 from cafenet.methods.supernet_steps import MinMinStep
 from cafenet.runs.tensor_files import checksum
+from tests.cafenet.engine.trainings import Batches, trained
+from tests.graphs import taped_graphs
+from tests.support import blobs, mlp
 
 RANK = int(os.environ["RANK"])
 
@@ -132,6 +137,24 @@ def averaging():
     note("averaging", notes)
 
 
+def capturing():
+    """The passes are replayed, and the ranks' gradients are averaged between the replays."""
+    torch.manual_seed(0)
+    model, ranks = mlp(8, 8, 3), Ranks.joined()
+    task = Batches(blobs(seed=RANK))
+    eager = trained(model, task, ranks=ranks)
+    with taped_graphs() as graphs:
+        captured = trained(model, task, ranks=ranks, hardware={"captures": True})
+    torch.testing.assert_close(captured, eager)
+    note("capturing", {"replays": graphs.replays, "weights": checksum(captured)})
+
+
+def waiting():
+    """As if the user had started a group with little patience."""
+    torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=0.05))
+    assert Ranks.joined().from_leader(lambda: time.sleep(0.5) or "profile") == "profile"
+
+
 if __name__ == "__main__":
     launch, commands = sys.argv[1], json.loads(sys.argv[2])
     os.makedirs(f"rank{RANK}", exist_ok=True)
@@ -146,3 +169,5 @@ if __name__ == "__main__":
         command(name, arguments)
     shrinking()
     averaging()
+    capturing()
+    waiting()

@@ -40,6 +40,9 @@ def test_two_ranks(cli, stripes):
     assert cli(*cells, "--out=cells").status == 0
     assert outcome_of(Path("rank0/cells")) == outcome_of(Path("cells"))
     shrink_shares_the_batches_and_ends_with_one_model(*notes("shrinking"))
+    first, second = notes("capturing")
+    assert first == second
+    assert first["replays"]
     for own in notes("averaging"):
         gradients_are_those_of_one_process(own)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from cafenet.engine.distributed import Ranks
 from cafenet.engine.hardware import Hardware, Runtime
 from cafenet.engine.steps import PlainStep
 from cafenet.engine.trainer import Trainer
@@ -32,10 +33,10 @@ class Batches:
         return Forward(self.loss(outputs, batch[1]), outputs)
 
 
-def trainer_of(model, task, settings=None, hardware=None, **options):
+def trainer_of(model, task, settings=None, hardware=None, ranks=None, **options):
     settings = TrainingSettings(**{"epochs": 3, "lr": 0.01} | (settings or {}))
     hardware = Hardware(torch.device("cpu"), False, **hardware or {})
-    runtime = Runtime(hardware, progress=Progress())
+    runtime = Runtime(hardware, ranks or Ranks(), Progress())
     return Trainer("it", model, task, settings, 0, runtime, **options)
 
 

@@ -115,10 +115,10 @@ class Conditional(nn.Module):
 
 def test_labels_that_are_read_stay_and_a_shared_tensor_is_no_batch():
     def summed(model, batches):
-        return sum(model(x, labels=y, turn=torch.eye(3)).sum().item() for x, y in batches)
+        return sum(model(x, labels=y, turn=torch.eye(3).to(x)).sum().item() for x, y in batches)
 
     def batch_loss(model, batch):
-        return model(batch[0], torch.eye(3), batch[1]).square().mean()
+        return model(batch[0], torch.eye(3).to(batch[0]), batch[1]).square().mean()
 
     result = shrink(Conditional(), blobs(), batch_loss=batch_loss, evaluate=summed, epochs=0)
     rows = {name: shape[0] for name, shape in result.export("a.pt2").inputs.items()}

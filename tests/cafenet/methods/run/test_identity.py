@@ -52,7 +52,7 @@ def test_a_deleted_network_comes_back_from_its_checkpoint_and_a_loaded_one_needs
     with path.open("r+b") as file:
         file.write(bytes(path.stat().st_size))
     shutil.rmtree(path.parent)
-    cafenet.retrain(run_copy, quiet=True)
+    cafenet.retrain(run_copy, settings={"device": "cpu"}, quiet=True)
     torch.testing.assert_close(cafenet.load(run_copy).state_dict(), before.state_dict())
 
 
