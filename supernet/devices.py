@@ -1,7 +1,7 @@
 """What differs between devices: their number formats, their layouts, kernels and generators."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -37,12 +37,18 @@ def plain_recurrence(modules: Iterable[nn.Module]) -> Iterator[None]:
 
     It also packs weights that were swapped in, in place, which breaks their gradients.
     """
-    with ExitStack() as undo:
-        if has_recurrence(modules):
-            # `cudnn.flags` would also reset all the other flags.
-            undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
-            torch.backends.cudnn.enabled = False
+    with without(torch.backends.cudnn) if has_recurrence(modules) else nullcontext():
         yield
+
+
+@contextmanager
+def without(backend: Any) -> Iterator[None]:
+    """Its own `flags` would also reset its other flags, and pin those that are inherited."""
+    before, backend.enabled = backend.enabled, False
+    try:
+        yield
+    finally:
+        backend.enabled = before
 
 
 def pack_recurrence(model: nn.Module) -> None:

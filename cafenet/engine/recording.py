@@ -7,8 +7,9 @@ import sys
 import sysconfig
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache, partial
-from types import FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,8 @@ PythonState = dict[tuple[int, Any], tuple[Any, Any]]
 class Operations(TorchDispatchMode):
     """What torch is asked to do within the block, which has `inputs` on `device`."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, device: torch.device, inputs: Any) -> None:
         super().__init__()
         self.log: list[str] = []
@@ -44,18 +47,23 @@ class Operations(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = op(*args, **kwargs)
-        if op.namespace == "profiler":
-            return result
+        try:
+            if op.namespace != "profiler":
+                self._note(op, args, kwargs, result)
+        except Exception:
+            self.obstacle = f"{op} cannot be followed"
+        return result
+
+    def _note(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         given, made = tensors_in((args, kwargs)), tensors_in(result)
         if op is torch.ops.aten.lift_fresh.default:
             # `torch.tensor(number)` hides the number in its argument.
             self.log.append(repr(result.flatten()[:_MOST_ITEMS].tolist()))
         else:
-            self.log.append(f"{op}{map_tensors(self._noted, (args, kwargs))}")
+            self.log.append(f"{op}{map_tensors(self._described, (args, kwargs))}")
         self._passing.update({_address(each) for each in made} - self.lasting.keys())
-        self.reads = self.reads or reads_a_value(op, given)
+        self.reads = self.reads or _reads_a_value(op, given)
         self.obstacle = self.obstacle or self._obstacle_in(op, kwargs, given + made)
-        return result
 
     def agrees_with(self, other: "Operations") -> bool:
         """Libraries such as transformers read a value to find a shortcut, unless they are being
@@ -63,7 +71,7 @@ class Operations(TorchDispatchMode):
         is_same_work = self.log == other.log or self.reads or other.reads
         return is_same_work and self.lasting.keys() == other.lasting.keys()
 
-    def _noted(self, tensor: torch.Tensor) -> Any:
+    def _described(self, tensor: torch.Tensor) -> Any:
         if (address := _address(tensor)) and address not in self._passing:
             if tensor.device != self._device:
                 # A graph takes a scalar on the host for a constant.
@@ -85,7 +93,7 @@ class Operations(TorchDispatchMode):
         return None
 
 
-def reads_a_value(op: Any, tensors: list[torch.Tensor]) -> bool:
+def _reads_a_value(op: Any, tensors: list[torch.Tensor]) -> bool:
     """Whether the host must wait for the device, to learn a number or a shape."""
     if op is torch.ops.aten.index.Tensor:
         return any(each.dtype == torch.bool for each in tensors[1:])
@@ -101,12 +109,14 @@ def python_state(function: Any) -> PythonState:
     seen, pending = {id(function): function}, [function]
     while pending:
         owner = pending.pop()
-        for name, member in _members(owner).items():
-            if (value := _value_of(member)) is not None:
-                state[id(owner), name] = owner, value
-            if not isinstance(member, _PLAIN) and id(member) not in seen:
-                seen[id(member)] = member
-                pending.append(member)
+        # A proxy may refuse to be looked into.
+        with suppress(Exception):
+            for name, member in _members(owner).items():
+                if (value := _value_of(member)) is not None:
+                    state[id(owner), name] = owner, value
+                if not isinstance(member, _PLAIN) and id(member) not in seen:
+                    seen[id(member)] = member
+                    pending.append(member)
     return state
 
 
@@ -142,7 +152,7 @@ def _members(owner: Any) -> Mapping[Any, Any]:
         return {"function": owner.func, "args": owner.args, **owner.keywords}
     if isinstance(owner, FunctionType):
         cells = zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True)
-        members = {name: cell.cell_contents for name, cell in cells if "empty" not in repr(cell)}
+        members = {name: cell.cell_contents for name, cell in cells if cell != CellType()}
         names = owner.__code__.co_names if _is_users(owner.__module__) else ()
         used = {name: owner.__globals__[name] for name in names if name in owner.__globals__}
         return members | used | vars(owner) | {"defaults": owner.__defaults__}

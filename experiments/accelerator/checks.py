@@ -17,7 +17,6 @@ from torch.utils.data import TensorDataset
 import cafenet
 from cafenet.engine.capture import Captured
 from cafenet.engine.hardware import Hardware
-from cafenet.result import Result
 from cafenet.runs.folder import METRICS, RunFolder
 from experiments.accelerator.isolation import Findings
 from experiments.accelerator.workloads import RowReader, convolutional, splits, trained
@@ -194,7 +193,7 @@ def _run(
 
 def _shrink(
     model: nn.Module, device: str, precision: str = "fp32", capture: bool = True, **options: Any
-) -> Result:
+) -> Any:
     dtype = next(model.parameters()).dtype
     train, val = ([(images.to(dtype), labels) for images, labels in each] for each in splits())
     settings = {"device": device, "precision": precision, "capture": capture}

@@ -78,7 +78,7 @@ def steps(device: str) -> Findings:
     found = {}
     for name, (build, new_batch) in workloads.items():
         model, train = build().to(hardware.device), _batches(new_batch, hardware)
-        options = {"budget": "50%", "epochs": 1, "settings": settings}
+        options: dict[str, Any] = {"budget": "50%", "epochs": 1, "settings": settings}
         call = partial(cafenet.shrink, model, train, train[:1], **options)
         found[name] = _in_turns(call, train[0], model)
         if hardware.device.type == "cpu" and name.startswith("ResNet"):
@@ -181,4 +181,4 @@ def _bare_step(model: nn.Module, teacher: nn.Module | None, batch: Any, hardware
         step()
         replay, _ = graphs.record(step)
     # The graph holds only the addresses of its weights and batch. `step` keeps them alive.
-    return lambda step=step: replay()
+    return partial(lambda kept: replay(), step)

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from contextlib import nullcontext
 from math import prod
 
 import torch
@@ -9,7 +10,13 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
-from supernet.devices import forked_generators, has_recurrence, plain_encoders, plain_recurrence
+from supernet.devices import (
+    forked_generators,
+    has_recurrence,
+    plain_encoders,
+    plain_recurrence,
+    without,
+)
 from supernet.graph import ChannelGraph
 from supernet.recording import Call, Trace
 from supernet.tensors import Inputs, copied
@@ -76,7 +83,7 @@ def flops_by_operator(model: nn.Module, inputs: Inputs) -> dict[str, int]:
         plain_recurrence(model.modules()),
         sdpa_kernel(SDPBackend.MATH),
         # oneDNN runs a whole LSTM as one kernel, which the counter cannot see into.
-        torch.backends.mkldnn.flags(enabled=not has_recurrence(model.modules()), allow_tf32=None),
+        without(torch.backends.mkldnn) if has_recurrence(model.modules()) else nullcontext(),
         FlopCounterMode(display=False) as counter,
     ):
         inputs.map(torch.clone).feed(counted)

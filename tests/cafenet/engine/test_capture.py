@@ -99,6 +99,11 @@ def averaging(model, inputs):
         (averaging, "differs from one step to the next"),
         (lambda model, x: 2 if x.mean() > 0.05 else 1, "reads a value"),
         (lambda model, x: x[x > 0].mean(), "reads a value"),
+        (
+            lambda model, x: torch.cond(x.mean() > 0, torch.sum, torch.mean, (x,)),
+            "cannot be followed",
+        ),
+        (lambda model, x: (torch.eye(32).to_sparse() @ x).mean(), "sparse"),
     ],
 )
 def test_what_python_decides_is_not_captured(scale, reason, capsys):

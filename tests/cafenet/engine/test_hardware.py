@@ -6,7 +6,7 @@ from torch import nn
 
 from cafenet.engine.hardware import Hardware
 from supernet.tensors import Inputs
-from tests.support import chain
+from tests.support import blobs, chain, mlp, shrink
 
 CPU = Hardware(torch.device("cpu"), bf16=False)
 
@@ -80,8 +80,7 @@ def test_rounded_products_leave_the_precision_flags_readable_and_inherited(monke
     assert torch.get_float32_matmul_precision() == "highest"
     with monkeypatch.context() as flags:
         flags.setattr(torch.backends, "fp32_precision", "tf32")
-        with Hardware(torch.device("cpu"), bf16=True).bf16_matmul():
-            pass
+        shrink(mlp(8, 16, 3), blobs(32), epochs=0, settings={"precision": "bf16"})
         assert [each.fp32_precision for each in products] == ["tf32", "tf32"]
     assert [each.fp32_precision for each in products] == ["none", "none"]
 

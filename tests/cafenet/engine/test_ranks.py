@@ -13,7 +13,7 @@ import torch
 import cafenet
 from cafenet.runs.folder import RunFolder
 from experiments.kills import outcome_of
-from tests.support import TINY, mlp, read_json, torchrun
+from tests.support import ROOT, TINY, mlp, read_json, torchrun
 
 SCRIPT = Path(__file__).with_name("on_two_ranks.py")
 BRIEF = ("--set=search.population=3", "--set=search.generations=1")
@@ -27,11 +27,12 @@ def test_two_ranks(cli, stripes):
         "search": ["search", "further", "--budget=30%", *BRIEF],
         "retrain": ["retrain", "further"],
     }
-    assert torchrun(SCRIPT, "killed", json.dumps(commands)).returncode
+    killed = torchrun(SCRIPT, "killed", json.dumps(commands), PYTHONPATH=str(ROOT))
+    assert "SIGKILL" in killed.stderr, killed.stderr
     assert not RunFolder("rank0/run").result()
     ranks_agree_on_each_step(*notes("killed"))
 
-    resumed = torchrun(SCRIPT, "resumed", json.dumps(commands))
+    resumed = torchrun(SCRIPT, "resumed", json.dumps(commands), PYTHONPATH=str(ROOT))
     assert resumed.returncode == 0, resumed.stderr
     assert not [each for each in Path("rank1").iterdir() if each.is_dir()]
     the_run_goes_on_and_searches_as_one_process(stripes)
