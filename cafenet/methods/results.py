@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
+from typing import Any
 
 from torch import nn
 
@@ -38,7 +39,7 @@ class Network:
 
     def measurement(self, context: Context) -> Measurement:
         first = self.scores[0] if self.scores else Scores()
-        facts = summary_of(context.net, self.widths) | dict(first) | {"phase": None}
+        facts: dict[str, Any] = summary_of(context.net, self.widths) | dict(first) | {"phase": None}
         facts["input_shape"] = input_shape(self.example(context))
         return Measurement(**facts, seeds=self.scores if first.phase else None)
 
