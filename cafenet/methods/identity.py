@@ -43,6 +43,9 @@ def manifest_of(
         with suppress(Exception):
             metric = task.metric_on(task.eval_mode(task.model), [task.val.first])
     computes = signatures(task, task.model, metric)
+    # Our own follow from the model and the data, and a later release may define them better.
+    computes |= {} if task.has_own_metric else {"metric": None}
+    computes |= {} if own.loss or own.batch_loss else {"loss": None}
     if not recipe.weights:
         # What `run` does not draw from its seed may be drawn anew each time that a script runs.
         modules = [each for each in (model, own.loss, own.metric) if isinstance(each, nn.Module)]
