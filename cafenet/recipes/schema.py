@@ -218,8 +218,10 @@ def _as_rate(value: object) -> object:
 
 class ShrinkSettings(ScheduleSettings):
     preset: Literal["auto", "convnet", "transformer", "language-model"] = "auto"
-    """The recipe that fills in the settings below that you leave unset. `auto` picks it by what
-    carries the model's FLOPs."""
+    """A [file of settings](../cafenet/recipes/presets) that replace the defaults here, but never
+    yours. `auto` picks it by what carries the model's FLOPs."""
+    clip_norm: float | None = Field(default=None, gt=0)
+    """The largest norm of a step's gradient. Only `convnet` has none."""
     epochs: int = Field(default=5, ge=0, le=MAX_EPOCHS)
     """Passes over `train`. With 0, it is read only to choose the channels and to refit. Under a
     `time_limit`, the default is as many as fit."""
