@@ -1,11 +1,12 @@
-"""Write the tables of docs/recipes.md from the schema and the bundled recipes."""
+"""Write the tables of docs/recipes.md from the schema, the bundled recipes and the presets."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from cafenet.methods.presets import read_preset
 from cafenet.recipes.reading import BUNDLED, read_recipe
 from cafenet.recipes.schema import SECTIONS, SHRINK_DEFAULTS, Recipe, TrainingSettings
 from experiments.harness import DOCS, generated_page
@@ -38,7 +39,11 @@ def _lines() -> Iterator[str]:
         )
     yield from _table("Also in `[supernet]`, `[retrain]` and `[trial]`", shared)
     own = {f"shrink.{name}": field for name, field in SECTIONS["shrink"].model_fields.items()}
-    yield from _table("Settings of `shrink`", own)
+    names = [name for name in get_args(own["shrink.preset"].annotation) if name != "auto"]
+    presets = {name: read_preset(name) for name in names}
+    of_presets = [key for key in own if any(key in each for each in presets.values())]
+    of_presets.remove("shrink.preset")
+    yield from _table("Settings of `shrink`", own, of_presets)
     defaults = (
         f"`{key} = {json.dumps(each)}`" for key, each in SHRINK_DEFAULTS.items() if "." in key
     )
@@ -46,10 +51,26 @@ def _lines() -> Iterator[str]:
         "",
         "`shrink` also takes the top level, `latency`, and `space` without `offset` and `widen`; "
         f"on images, also `images` and `augment`. There it has {', '.join(defaults)}.",
+        *("", "## Presets", "", f"| key | {' | '.join(f'`{name}`' for name in names)} |"),
+        "| --- " * (1 + len(names)) + "|",
     )
+    untrained = [read_preset(name, trains=False) for name in names]
+    for key in of_presets:
+        values, without = (
+            [each.get(key) for each in case] for case in (presets.values(), untrained)
+        )
+        yield f"| `{key}` | {' | '.join(map(_shown, values))} |"
+        if without != values:
+            yield f"| the same with `epochs=0` | {' | '.join(map(_shown, without))} |"
 
 
-def _table(title: str, fields: dict[str, FieldInfo]) -> Iterator[str]:
+def _shown(value: object) -> str:
+    return "" if value is None else f"`{json.dumps(value)}`"
+
+
+def _table(
+    title: str, fields: dict[str, FieldInfo], of_presets: Collection[str] = ()
+) -> Iterator[str]:
     yield from (
         "",
         f"## {title}",
@@ -58,7 +79,7 @@ def _table(title: str, fields: dict[str, FieldInfo]) -> Iterator[str]:
         "| --- | --- | --- | --- |",
     )
     for name, field in fields.items():
-        default = "" if field.default is None else f"`{json.dumps(field.default)}`"
+        default = "[by preset](#presets)" if name in of_presets else _shown(field.default)
         values = [
             f"{word} {getattr(rule, bound):,}"
             for rule in field.metadata

@@ -70,13 +70,23 @@ def test_the_guide_leads_from_a_model_to_an_onnx_file(cli, capsys):
         folder = Path("pictures", ("rows", "columns", "plain")[label])
         folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(folder / f"{number}.png")
-    model_file, usage = blocks("own-model.md", "python")
+    model_file, usage = blocks("width-search.md", "python")
     Path("my_model.py").write_text(model_file)
-    outcomes = [cli(*command) for command in commands(*blocks("own-model.md", "sh"))]
+    outcomes = [cli(*command) for command in commands(*blocks("width-search.md", "sh"))]
     assert [outcome.status for outcome in outcomes] == [0] * 4
     assert float(re.search(r"([\d.]+)% on 18 images", outcomes[-1].out)[1]) > 80
     exec(usage, {})
     assert len(re.findall("rows|columns|plain", capsys.readouterr().out)) == 5
+
+
+def test_the_search_on_ones_own_loaders_runs():
+    names = {}
+    exec(blocks("python.md", "python")[0], names)
+    result, inputs, targets = names["result"], names["inputs"][768:], names["targets"][768:]
+    error = (names["small"](inputs) - targets).abs().mean().item()
+    assert result.small.metric == pytest.approx(error, abs=1e-3)
+    assert error < targets.abs().mean() / 2
+    assert not result["higher_is_better"]
 
 
 def test_the_loop_of_ones_own_runs(capsys):
@@ -103,7 +113,7 @@ def test_the_recipe_reference_is_current():
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *(ROOT / "docs").glob("*.md")], ids=lambda page: page.name
+    "page", [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")], ids=lambda page: page.name
 )
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -37,7 +37,8 @@ class ImageSettings(Settings):
     std: list[Annotated[float, Field(gt=0)]] | None = None
     """Like `mean`."""
     validation_share: float = Field(default=0.1, gt=0, le=0.5)
-    """Training images held out to score candidates."""
+    """Share of the training examples that `run` holds out to score candidates, also of your own
+    loaders."""
     max_validation: int = Field(default=10_000, ge=2)
     """An upper limit on their number."""
     test_share: float = Field(default=0.2, gt=0, le=0.9)
@@ -91,9 +92,9 @@ class ScheduleSettings(Settings):
 
 class TrainingSettings(ScheduleSettings):
     epochs: int = Field(default=30, ge=1, le=MAX_EPOCHS)
-    """Passes over the training images."""
+    """Passes over the training data."""
     batch_size: int = Field(default=128, ge=2)
-    """Images a batch, over all ranks."""
+    """Images a batch, over all ranks. Your own loaders keep their size."""
     optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
     """`muon` orthogonalises the updates of dense convolutions, and leaves the rest to SGD."""
     lr: float = Field(default=0.1, gt=0)
@@ -105,7 +106,7 @@ class TrainingSettings(ScheduleSettings):
     muon_lr: float = Field(default=0.04, gt=0)
     """Peak learning rate of the weights that Muon updates."""
     label_smoothing: float = Field(default=0.1, ge=0, lt=1)
-    """Of the cross-entropy."""
+    """Of the default cross-entropy."""
     small_images: float = Field(default=0.0, ge=0, lt=1)
     """Share of the steps, from the start, that see images at 3/4 of their size."""
 
@@ -185,7 +186,7 @@ class SearchSettings(Settings):
 
 class RetrainSettings(TrainingSettings):
     epochs: int = Field(default=60, ge=1, le=MAX_EPOCHS)
-    """Passes over all training images."""
+    """Passes over all training data."""
     inherit: bool = False
     """Fine-tune the supernet's weights instead of starting from scratch."""
     distill: float = Field(default=0.0, ge=0, le=1)
@@ -218,8 +219,8 @@ def _as_rate(value: object) -> object:
 
 class ShrinkSettings(ScheduleSettings):
     preset: Literal["auto", "convnet", "transformer", "language-model"] = "auto"
-    """A [file of settings](../cafenet/recipes/presets) that replace the defaults here, but never
-    yours. `auto` picks it by what carries the model's FLOPs."""
+    """The [preset](#presets) that fills in what you leave unset. `auto` picks it by what carries
+    the model's FLOPs."""
     clip_norm: float | None = Field(default=None, gt=0)
     """The largest norm of a step's gradient. Only `convnet` has none."""
     epochs: int = Field(default=5, ge=0, le=MAX_EPOCHS)
@@ -228,7 +229,7 @@ class ShrinkSettings(ScheduleSettings):
     time_limit: Annotated[float | None, BeforeValidator(as_seconds)] = Field(default=None, gt=0)
     """For the whole call: seconds, or a duration such as `10m` or `1h30m`."""
     max_drop: float | None = Field(default=None, ge=0)
-    """The most that the metric on `val` may fall, in its own units."""
+    """The most that the metric on `val` may worsen, in its own units."""
     batch_size: int | None = Field(default=None, ge=1)
     """For a `Dataset`, on each rank. Unset: 64, or less for a small set."""
     lr: Annotated[Annotated[float, Field(gt=0)] | str, BeforeValidator(_as_rate)] = "0.005 * cut"
@@ -264,8 +265,9 @@ class ShrinkSettings(ScheduleSettings):
     unmeasured_discount: float = Field(default=0.0, ge=0, le=1)
     """Times that mildness, how far channels count less where too few examples measured them."""
     stages: Annotated[int, Field(ge=1, le=100)] | Literal["auto"] = "auto"
-    """Cuts, each of which keeps the same share of the cost. `auto` goes by `stage_keeps`, and takes
-    at least 2 without training. With `max_drop`, it takes so many that each keeps four fifths."""
+    """The number of cuts, up to 100. Each keeps the same share of the cost. `auto` goes by
+    `stage_keeps`, and takes at least 2 without training. With `max_drop`, each keeps four fifths.
+    """
     stage_keeps: float = Field(default=0.333, gt=0, le=0.95)
     """About the share of the cost that each of the `auto` stages keeps."""
     cutting_share: float = Field(default=0.15, ge=0, lt=1)
@@ -313,7 +315,7 @@ class Recipe(Settings):
     device: str = "auto"
     """`auto` takes CUDA, MPS or the CPU, in that order. Or any torch device."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """`auto` is bf16 where the hardware computes in it."""
+    """`auto` is bf16 where the hardware computes in it, unless it blurs the inputs or the loss."""
     capture: bool = True
     """On CUDA, replay each step as a graph wherever that changes no result."""
     tensorboard: bool = False
