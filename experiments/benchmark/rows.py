@@ -96,7 +96,7 @@ ROWS = {
         percent=60,
         epochs=0.25,
         lr=2e-4,
-        seconds=50,
+        seconds=65,
         scored_batches=16,
     ),
     "mobilenet-v2": Row(
