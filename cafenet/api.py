@@ -173,9 +173,8 @@ def run(
         InputError: Before any training, for anything wrong with the arguments or the folder.
         TrainingDiverged: When the loss stops being finite.
     """
-    overrides = {"search.metric": "accuracy"} if metric is not None else {}
     options = {"budget": budget, "seed": seed, "weights": weights, "retrain.uniform": baseline}
-    overrides |= _with_options(settings, options | {"space.dimensions": dimensions})
+    overrides = _with_options(settings, options | {"space.dimensions": dimensions})
     request = _request(overrides, model, data, loss, metric, batch_loss, evaluate)
     folder = RunFolder(out or default_out(recipe, data))
     with reported(request.with_recipe(recipe), folder, quiet) as pipeline:
@@ -311,6 +310,8 @@ def evaluate(
 
 
 def _request(given: Flat, model: ModelSource | None, data: Any, *functions: Any) -> Request:
+    if isinstance(data, str | os.PathLike):
+        given, data = given | {"data": os.fspath(data)}, None
     own, images = own_or_images(data, UserData(None, None, None, *functions))
     return Request(given, "run", model, images, own)
 

@@ -35,11 +35,10 @@ Model = Annotated[
     str | None, _option("A zoo name, torchvision:NAME, timm:NAME or path/to/file.py:factory.")
 ]
 Weights = Annotated[str | None, _option("A state dict file, or 'pretrained' for the hub's.")]
-Data = Annotated[
-    str | None, _option("digits, cifar10, cifar100, or a CIFAR folder, image folder or .npz.")
-]
+_IMAGES = "digits, cifar10, cifar100, or a CIFAR folder, image folder or .npz."
+Data = Annotated[str | None, _option(_IMAGES)]
 OwnData = Annotated[
-    str | None, _option("Images, as for `run`; or file.py:function, which returns your loaders.")
+    str | None, _option(f"{_IMAGES} Or file.py:function, which returns your loaders.")
 ]
 Dimensions = Annotated[str | None, _option("What may be cut: any of width,heads,depth,resolution.")]
 Budget = Annotated[
@@ -111,7 +110,7 @@ def _searching_command(name: str, text: str) -> None:
         recipe: RecipeName = None,
         model: Model = None,
         weights: Weights = None,
-        data: Data = None,
+        data: OwnData = None,
         budget: Budget = None,
         dimensions: Dimensions = None,
         baseline: Annotated[
@@ -145,7 +144,7 @@ def search(
     ] = False,
     profile: Profile = None,
     model: Model = None,
-    data: Data = None,
+    data: OwnData = None,
     assignments: Set = None,
 ) -> None:
     """Search all stages of a run; or, with --budget or --front, its first supernet once more."""
@@ -162,7 +161,7 @@ def retrain(
     ] = None,
     widths: Annotated[Path | None, _option("A widths file to train instead.")] = None,
     model: Model = None,
-    data: Data = None,
+    data: OwnData = None,
     assignments: Set = None,
 ) -> None:
     """Retrain the winner of each searched budget, and the uniform network of the same cost."""

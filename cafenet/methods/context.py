@@ -71,7 +71,9 @@ class Context:
 
     @cached_property
     def phases(self) -> Phases:
-        return self.sources.images or OwnLoaders(self.task.train, self.recipe)
+        return self.sources.images or OwnLoaders(
+            self.task.train, self.sources.held_out, self.recipe
+        )
 
     @property
     def space(self) -> SearchSpace:
@@ -94,8 +96,10 @@ def open_context(
             check_aim(request, baseline)
         sources = load_sources(request, runtime, writer)
         started, model = sources.started, sources.model
-        recipe = _under_preset(sources.settings, command)
-        task, test = _task(sources, recipe, command, runtime, started, stack)
+        is_ranked = command == "run" and sources.own.metric is not None
+        settings = ({"search.metric": "accuracy"} if is_ranked else {}) | sources.settings
+        recipe = _under_preset(settings, command)
+        task, test = _task(request, sources, recipe, runtime, stack)
         example = task.inputs(task.model, task.train.first)
         runtime = replace(runtime, hardware=tried_hardware(task, recipe, runtime))
         with progress.task("Tracing the model", 1):
@@ -110,7 +114,7 @@ def open_context(
             check_max_drop(task, recipe.shrink.max_drop)
             if optimizer := sources.own.optimizer:
                 checked_optimizer(optimizer, task.model)
-            recipe = _with_preset(request, sources.settings, net, task, runtime)
+            recipe = _with_preset(request, settings, net, task, runtime)
         else:
             check_search(net, task, recipe, sources.images)
 
@@ -191,16 +195,12 @@ def _with_preset(
 
 
 def _task(
-    sources: Sources,
-    recipe: Recipe,
-    command: str,
-    runtime: Runtime,
-    started: float,
-    stack: ExitStack,
+    request: Request, sources: Sources, recipe: Recipe, runtime: Runtime, stack: ExitStack
 ) -> tuple[Task, Loader | None]:
     """The user's loaders are borrowed until the `stack` closes."""
     own, settings = sources.own, recipe.shrink
-    size = settings.batch_size if command == "shrink" else recipe.supernet.batch_size
+    share = 1 if "shrink.calibration_examples" in request.given else _READING_SHARE
+    size = settings.batch_size if request.command == "shrink" else recipe.supernet.batch_size
     loaders = {
         name: Loader(source, name, runtime.hardware.device, size)
         for name in ("train", "val", "test")
@@ -219,7 +219,7 @@ def _task(
         seed=recipe.seed,
         is_trained=bool(recipe.weights),
         trains=bool(settings.epochs),
-        deadline=settings.time_limit and started + _READING_SHARE * settings.time_limit,
+        deadline=settings.time_limit and sources.started + share * settings.time_limit,
         ranks=runtime.ranks,
     )
     if (test := loaders.get("test")) is not None:

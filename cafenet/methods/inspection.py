@@ -2,10 +2,11 @@
 
 import torch
 
+from cafenet.errors import InputError
 from cafenet.methods.budgets import traced
 from cafenet.methods.request import Request
 from cafenet.progress import Progress
-from cafenet.recipes.reading import validate
+from cafenet.recipes.reading import is_users_data, validate
 from cafenet.recipes.schema import Recipe
 from cafenet.tasks.images.settings import read_images
 from cafenet.zoo.classifier import fit_classifier
@@ -20,6 +21,11 @@ def inspected_supernet(request: Request, needs_data: bool) -> tuple[Supernet, Re
     settings, manifest = request.settings(), request.manifest
     from_hub = is_from_hub(validate(settings).model)
     recipe = validate(({"images.channels": 3} if from_hub else {}) | settings)
+    if is_users_data(recipe.data):
+        raise InputError(
+            f"This command takes images, and not your loaders ({recipe.data}). In Python, "
+            "cafenet.Supernet(model, batch) has the groups and the frozen layers."
+        )
     # Reading all of a large set is not worth it where the recipe states the size anyway.
     names_data = "data" in settings and recipe.data not in ("cifar10", "cifar100")
     if manifest:

@@ -1,8 +1,9 @@
 """The last phase of `run`: train a subnet beside its baselines. Only here is the test set used."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import cast
 
 import torch
@@ -16,6 +17,7 @@ from cafenet.hashing import digest
 from cafenet.methods.context import Context
 from cafenet.methods.distillation import Teacher
 from cafenet.methods.results import Network, add_result, compare, save_network
+from cafenet.methods.safeguards import has_improved
 from cafenet.methods.subnets import Subnet
 from cafenet.runs.result import ResultFile, Scores, read_result
 from cafenet.seeding import derive_seed, seeded
@@ -24,6 +26,7 @@ from cafenet.zoo.resetting import reset_parameters
 from flops.budget import format_costs, format_count
 from flops.constraints import Constraints
 from supernet.dimensions import Widths
+from supernet.tensors import copied
 
 
 @dataclass
@@ -102,11 +105,25 @@ class Retrainer:
             phase = f"retrain-{digest(widths)[:8]}-{repeat + 1}"
             seed, inherits = derive_seed(recipe.seed, "retrain", repeat), recipe.retrain.inherit
             model = self.inherited(widths, is_winner) if inherits else self.fresh(widths, seed)
+            model = self._trained(phase, model, widths, seed)
             with self.context.net.resolution.fed(model, widths):
-                self._train(phase, model, seed)
                 scores.append(self._test_scores(model).changed(phase=phase))
             models.append(to_contiguous(model))
         return Network(models[0], widths, scores)
+
+    def _trained(self, name: str, model: nn.Module, widths: Widths, seed: int) -> nn.Module:
+        """Inherited weights are kept as they were if the training has made them worse."""
+        context, fed = self.context, self.context.net.resolution.fed
+        start = context.runtime.hardware.place(copied(model))
+        with fed(model, widths), fed(start, widths):
+            self._train(name, model, seed)
+            is_better = partial(has_improved, context.task, start, model)
+            if not context.recipe.retrain.inherit or context.runtime.ranks.from_leader(is_better):
+                return model
+        warnings.warn(
+            "Retraining made a network worse, so it keeps what it inherited.", stacklevel=2
+        )
+        return start
 
     def _train(self, name: str, model: nn.Module, seed: int) -> None:
         context, settings = self.context, self.context.recipe.retrain

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any, Protocol
 
 import torch
@@ -57,7 +58,7 @@ from cafenet.zoo.trained import (
     weights_to_load,
 )
 from cafenet.zoo.weights import PRETRAINED, hub_resizing, load_weights
-from supernet.tensors import throwaway
+from supernet.tensors import Inputs, throwaway
 
 _KEYS_OF_OUR_OPTIMIZER = ("shrink.lr", "shrink.kernel_lr", "shrink.weight_decay")
 _HOLD_OUT_KEYS = ("images.validation_share", "images.max_validation")
@@ -79,6 +80,8 @@ class OwnLoaders:
     """The user's batches keep their size in all phases."""
 
     train: Loader
+    val: Any
+    """Without it, a part of `train` is held out to score the candidates."""
     recipe: Recipe
 
     def for_training(
@@ -92,6 +95,12 @@ class OwnLoaders:
     @cached_property
     def _splits(self) -> tuple[Loader, list[Batch]]:
         share, most = self.recipe.images.validation_share, self.recipe.images.max_validation
+        if self.val is not None:
+            val = Loader(self.val, "val", self.train.device, self.recipe.supernet.batch_size)
+            with val.borrowed():
+                return self.train, list(
+                    islice(val, -(-most // Inputs.of([val.first]).batch_size()))
+                )
         rest, held_out = self.train.split(share, most, self.recipe.seed)
         return rest, list(held_out)
 
@@ -113,6 +122,8 @@ class Sources:
     """What the loaders cannot tell of the model: its classes and its preprocessing."""
     classifier: Tensors = field(default_factory=dict)
     """The last layer, where it was fitted to new classes."""
+    held_out: Any = None
+    """The user's `val`, where `run` has their `test` in its place."""
 
 
 def own_or_images(data: Any, functions: UserData) -> tuple[UserData, DataSource | None]:
@@ -184,7 +195,7 @@ def load_images(request: Request, runtime: Runtime) -> tuple[Flat, ImageLoaders]
 
 
 def _on_own_loaders(request: Request, writer: RunWriter | None) -> Sources:
-    recipe, own, classes = request.recipe(), request.own, list[str]()
+    recipe, own, classes, held_out = request.recipe(), request.own, list[str](), None
     if recipe.data != OWN_LOADERS:
         own = replace(read_data_file(recipe.data), **own.functions())
     _refuse_image_settings(request, own)
@@ -195,6 +206,7 @@ def _on_own_loaders(request: Request, writer: RunWriter | None) -> Sources:
             raise InputError(
                 "`run` takes no `optimizer`. Set supernet.optimizer and retrain.optimizer."
             )
+        held_out = None if own.test is None else own.val
         own = replace(own.tested(), test=None)
     started = time.perf_counter()
     source = recipe.model if request.model is None else request.model
@@ -215,7 +227,14 @@ def _on_own_loaders(request: Request, writer: RunWriter | None) -> Sources:
     fresh = partial(new_model, source)
     weights = _checksum(model) if recipe.weights and writer else None
     return Sources(
-        request.settings(), model, weights, own, fresh, started, card={"classes": classes}
+        request.settings(),
+        model,
+        weights,
+        own,
+        fresh,
+        started,
+        card={"classes": classes},
+        held_out=held_out,
     )
 
 

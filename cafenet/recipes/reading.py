@@ -45,8 +45,13 @@ _FROM_TRAINED_WEIGHTS = {
 # What does nothing beside a key that has this value, unless the key is given along with it.
 _UNUSED_BESIDE = {
     ("supernet.whole", True): ("supernet.budget_share", "supernet.pattern"),
-    ("search.rank_by", "importance"): tuple(
-        f"search.{name}" for name in ("finalists", "generations", "population")
+    ("search.rank_by", "importance"): (
+        "search.finalists",
+        "search.generations",
+        "search.metric",
+        "search.population",
+        "search.scorer",
+        "space.offset",
     ),
 }
 
@@ -215,7 +220,10 @@ def _check_importance(recipe: Recipe) -> None:
     if search.rank_by != "importance":
         return
     if not supernet.whole:
-        raise InputError("search.rank_by=importance needs a run with supernet.whole=true.")
+        raise InputError(
+            "search.rank_by=importance needs a run with supernet.whole=true. To score drawn "
+            "widths, set search.rank_by=score."
+        )
     for key in ("strategy", "flops_exponent", "trained_finalists", "width_prior"):
         if getattr(search, key) != type(search).model_fields[key].default:
             raise InputError(

@@ -102,3 +102,16 @@ def test_a_file_gives_the_loaders_and_no_folder_starts_it(cli):
     assert cli("search", "a", own[0]).refuses("Give it again")
     assert cli("search", "a", *own).status == 0
     assert cli("train", *own, "--set=retrain.batch_size=8").refuses("would go unused")
+
+
+def test_a_files_val_scores_the_candidates_by_its_metric(cli):
+    Path("own.py").write_text(
+        "from tests.support import blobs, mlp\n"
+        "def build(): return mlp(8, 32, 3)\n"
+        "def loaders():\n"
+        "    sets = {'train': blobs(320), 'val': blobs(7, seed=1), 'test': blobs(9, seed=2)}\n"
+        "    return sets | {'metric': lambda outputs, labels: len(labels) + 0 * outputs.sum()}\n"
+    )
+    result = run("own.py:build", "own.py:loaders")
+    assert (result["stages"][0]["score"], result.small.metric) == (7, 9)
+    assert cli("inspect", "--model=own.py:build", "--data=own.py:loaders").refuses("your loaders")

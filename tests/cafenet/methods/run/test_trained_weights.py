@@ -88,3 +88,10 @@ def test_a_baseline_and_a_further_winner_inherit_the_channels_of_their_best_patt
     for network in (name, f"{name}-uniform"):
         small = cafenet.load("a", model=model, network=network)
         assert rows_kept(small, model) == [*range(32), *range(40, 56)]
+
+
+def test_a_retraining_that_does_harm_is_discarded():
+    model, ruinous = mlp(8, 32, 3), {"retrain": {"epochs": 1, "lr": 30.0}, "space.offset": 0}
+    with pytest.warns(UserWarning, match="made a network worse"):
+        small, _ = run(model, ruinous)
+    torch.testing.assert_close(small[0].weight, model[0].weight[rows_kept(small, model)])

@@ -85,8 +85,8 @@ CHANGES = {
         "model": mlp(8, 64, 64, 3).insert(1, nn.BatchNorm1d(64)).insert(2, nn.Dropout(0.2))
     },
     "the data": {"train": blobs(seed=1)},
-    "the loss computes": {"loss": lambda outputs, labels: F.cross_entropy(3 * outputs, labels)},
-    "the metric computes": {"metric": lambda outputs, labels: outputs.std()},
+    "the loss": {"loss": lambda outputs, labels: F.cross_entropy(3 * outputs, labels)},
+    "the metric": {"metric": lambda outputs, labels: outputs.std()},
     "the optimizer": {"optimizer": torch.optim.Adam},
 }
 
