@@ -107,12 +107,18 @@ class Shrinker:
         method = self._pruning(constraints, load, share / count)
         plan = ToBudget(name, context, constraints, stages, self._tuner, self._deadline(kept))
         net = descend(whole, method, plan, context.writer if name == "shrink" else None)[0]
-        if (best := plan.finish(net)) is not net and count > 1:
-            # The training between the cuts may have done the same harm.
+        best, decided = plan.finish(net), context.runtime.ranks.from_leader
+        is_discarded = best is not net
+        if not (self._tuner and count > 1):
+            return best, is_discarded
+        # The training between the cuts may have done harm too. Only cutting again without it
+        # tells, for which a time limit has no room unless there is a sign.
+        collapsed = partial(has_collapsed, context.task, whole.model, best.model)
+        if is_discarded or not context.deadline or decided(collapsed):
             cut = descend(whole, method, replace(plan, tuner=None), None)[0]
-            is_better = partial(has_improved, context.task, best.model, cut.model)
-            best = cut if context.runtime.ranks.from_leader(is_better) else best
-        return best, best is not net
+            if not decided(partial(has_improved, context.task, cut.model, best.model)):
+                return cut, True
+        return best, is_discarded
 
     def _pruning(self, constraints: Constraints, load: float | None, share: float) -> Pruning:
         """Each cut may read calibration batches for that `share` of a time limit."""

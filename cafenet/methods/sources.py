@@ -30,6 +30,7 @@ from cafenet.runs.tensor_files import checksum, require_storable
 from cafenet.seeding import seeded
 from cafenet.tasks.batch import Batch
 from cafenet.tasks.data_file import UserData, read_data_file
+from cafenet.tasks.datasets import is_dataset
 from cafenet.tasks.images.batches import Batcher, downscaled
 from cafenet.tasks.images.linear_probe import fit_on_features, probed_images
 from cafenet.tasks.images.loaders import ImageLoaders
@@ -37,7 +38,6 @@ from cafenet.tasks.images.loading import DataSource
 from cafenet.tasks.images.sets import Data
 from cafenet.tasks.images.settings import read_images
 from cafenet.tasks.loader import Loader
-from cafenet.tasks.sources import is_dataset
 from cafenet.tasks.task import Task
 from cafenet.zoo.classifier import fit_classifier
 from cafenet.zoo.resetting import reset_parameters
@@ -128,12 +128,12 @@ class Sources:
 
 def own_or_images(data: Any, functions: UserData) -> tuple[UserData, DataSource | None]:
     """The `data` of `run` is read as images if it is a name, a path, or sets of (input, label)."""
-    if not (isinstance(data, tuple | list) and len(data) == 2) or _has_examples(data[0]):
+    if not (isinstance(data, tuple | list) and len(data) == 2) or _has_examples(data[0], functions):
         return functions, data
     return replace(functions, train=data[0], val=data[1]), None
 
 
-def _has_examples(source: Any) -> bool:
+def _has_examples(source: Any, functions: UserData) -> bool:
     if not (hasattr(source, "__getitem__") and hasattr(source, "__len__")):
         return not isinstance(source, Iterable)
     if isinstance(source, IterableDataset):
@@ -144,9 +144,9 @@ def _has_examples(source: Any) -> bool:
         inputs, labels = first[:2]
         if torch.is_tensor(inputs) and inputs.dtype == torch.long:
             return False
-        is_batch = (
-            labels.ndim == 1 and not labels.is_floating_point() and len(labels) == len(inputs)
-        )
+        # Real numbers may be one example's soft label, unless the user has a loss for them.
+        is_known = functions.loss or functions.batch_loss or not labels.is_floating_point()
+        is_batch = is_known and len(labels) == len(inputs)
         return is_dataset(source) or not is_batch
     return True
 

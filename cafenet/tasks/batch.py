@@ -34,6 +34,19 @@ def labels_of(batch: Batch) -> Any:
     return batch[1] if isinstance(batch, tuple | list) and len(batch) == 2 else None
 
 
+def may_be_void(labels: Any) -> torch.Tensor | bool:
+    """Whether the loss may ignore all of them: they are negative, or a mask of one value."""
+    if not (torch.is_tensor(labels) and labels.ndim and labels.numel()):
+        return False
+    if labels.is_floating_point() or labels.is_complex() or labels.is_sparse:
+        return False
+    return labels.min() == labels.max() if labels.numel() > len(labels) else labels.max() < 0
+
+
+def is_finite(tree: Any) -> bool:
+    return all(each.to_dense().isfinite().all() for each in tensors_in(tree))
+
+
 def bytes_in(tree: Any) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(tree))
 

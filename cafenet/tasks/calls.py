@@ -13,12 +13,12 @@ from torch import nn
 
 from cafenet.errors import InputError
 from cafenet.tasks.batch import (
-    IGNORED_LABEL,
     Batch,
     Forward,
     Model,
     cloned,
     labels_of,
+    may_be_void,
     shapes_in,
     upcast,
 )
@@ -169,11 +169,10 @@ def _returned_loss(result: Any) -> torch.Tensor | None:
 
 
 def _zero_without_labels(loss: Any, batch: Batch) -> Any:
-    """A batch in which no token happens to be masked has a mean of nothing, which is NaN."""
-    labels = labels_of(batch)
-    if torch.is_tensor(loss) and torch.is_tensor(labels) and labels.dtype == torch.long:
-        return loss.where((labels != IGNORED_LABEL).any() | (loss == loss), 0)
-    return loss
+    """A batch in which no token is masked, or no pixel labelled, has a mean of nothing: NaN."""
+    if not torch.is_tensor(loss):
+        return loss
+    return loss.masked_fill(loss.isnan() & may_be_void(labels_of(batch)), 0)
 
 
 def _plain_inputs(batch: Batch, change: Callable[[Any], Any] = lambda tree: tree) -> Inputs:

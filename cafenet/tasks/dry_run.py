@@ -15,34 +15,42 @@ from torch import nn
 
 from cafenet.errors import InputError, as_input_error
 from cafenet.seeding import seeded
-from cafenet.tasks.batch import IGNORED_LABEL, Batch, check_values, cloned, labels_of, upcast
+from cafenet.tasks.batch import (
+    IGNORED_LABEL,
+    Batch,
+    check_values,
+    cloned,
+    is_finite,
+    labels_of,
+    may_be_void,
+    upcast,
+)
 from cafenet.tasks.calls import Caller, guarded
 from cafenet.tasks.data_file import UserData
 from cafenet.tasks.loader import Loader, is_past
-from cafenet.tasks.meaning import (
+from cafenet.tasks.metrics import Evaluator
+from cafenet.tasks.output_inference import (
     DRAWS,
-    described,
     failing_on,
+    finite_loss,
     fitted_caller,
-    require_finite,
+    not_finite,
     with_prediction,
 )
-from cafenet.tasks.metrics import Evaluator, damaged
 from cafenet.tasks.outputs import Outputs, arrays_in, class_dims, fitting_index
 from cafenet.tasks.task import Calibration, Task
 from supernet.routes import routed
-from supernet.tensors import Inputs, copied, named_tensors, tensors_in
+from supernet.tensors import Inputs, copied, named_tensors
 from supernet.tracing.tracer import BATCH
 
 _BATCHES_TRIED_IN_A_HURRY = 4
 _LEAST_READING_SECONDS = 0.5
 _STEPS_TO_LEARN_BY_HEART = 100
 _LEARNING_RATE = 1e-3
-_PROJECTIONS = 4
+_DAMAGES_TRIED = 8
 _HALVES = (torch.float16, torch.bfloat16)
 
 T = TypeVar("T")
-Signatures = dict[str, list[float] | None]
 
 
 class Ranks(Protocol):
@@ -98,11 +106,10 @@ def dry_run(
             "it. If the inputs need its other steps, give evaluate=.",
             stacklevel=2,
         )
-    is_sharded, has_time_limit = _is_sharded(train, ranks), deadline is not None
-    task = Task(train, own, caller, evaluator, calibration, is_sharded, has_time_limit, loss)
-    task = replace(
-        task, dtype=next((p.dtype for p in model.parameters() if p.dtype in _HALVES), None)
+    task = Task(
+        train, own, caller, evaluator, calibration, _is_sharded(train, ranks), seconds, loss
     )
+    task = replace(task, dtype=_half_dtype(model))
     _warn_of_order(task)
     if trains:
         _check_training(task, ranks)
@@ -110,9 +117,8 @@ def dry_run(
         task, metric = _timed_metric(task, working_copy(model, train.device, widened=False))
         metric = ranks.gathered(metric)[0]
         if is_trained:
-            task = replace(
-                task, original_metric=require_finite(metric, "The original's metric on `val`")
-            )
+            _check_finite(task, metric)
+            task = replace(task, original_metric=metric)
         _check_evaluate_uses_its_model(task, metric)
     task = _directed(task, ranks)
     task.eval_mode(own)
@@ -141,7 +147,11 @@ def _timed_metric(task: Task, model: nn.Module) -> tuple[Task, float]:
 def working_copy(model: nn.Module, device: torch.device, widened: bool = True) -> nn.Module:
     """A copy to run at will: even a forward pass may change weights, as `max_norm` does."""
     own = copied(model).to(device)
-    return own.float() if widened and any(p.dtype in _HALVES for p in own.parameters()) else own
+    return own.float() if widened and _half_dtype(own) else own
+
+
+def _half_dtype(model: nn.Module) -> torch.dtype | None:
+    return next((each.dtype for each in model.parameters() if each.dtype in _HALVES), None)
 
 
 # The model and the loaders
@@ -173,13 +183,13 @@ def _prepare_loaders(
         val.hold(deadline=too_late, whole=True)
     elif too_late and val.stated_length is None:
         val.counted(too_late)
-    firsts = {f"`{each.name}`": each.plain_tensors()[:1] for each in (train, val)}
-    # Other integers are tokens or indices, which have no scale.
+    # Other integers are tokens or indices, which have no scale. A model may fill in for a NaN.
     check_values(
         {
-            name: own[0]
-            for name, own in firsts.items()
-            if own and (own[0].is_floating_point() or own[0].dtype == torch.uint8)
+            f"`{loader.name}`": first
+            for loader in (train, val)
+            for first in loader.plain_tensors()[:1]
+            if (first.is_floating_point() or first.dtype == torch.uint8) and is_finite(first)
         }
     )
 
@@ -218,18 +228,9 @@ def _warn_of_order(task: Task) -> None:
 
 
 def _with_labels(train: Loader) -> Batch:
-    """The first batch, unless all of its labels happen to be masked."""
-
-    def is_masked(batch: Batch) -> bool:
-        labels = labels_of(batch)
-        return (
-            torch.is_tensor(labels)
-            and labels.dtype == torch.long
-            and bool(labels.eq(IGNORED_LABEL).all())
-        )
-
-    later = islice(train.epoch(), DRAWS) if is_masked(train.first) else ()
-    return upcast(next((each for each in later if not is_masked(each)), train.first))
+    """The first batch, unless the loss may happen to ignore all of its labels."""
+    batches = islice(train.epoch(), DRAWS) if may_be_void(labels_of(train.first)) else ()
+    return upcast(next((b for b in batches if not may_be_void(labels_of(b))), train.first))
 
 
 def _augments(caller: Caller, model: nn.Module, batch: Batch) -> bool:
@@ -255,7 +256,7 @@ def _tried_on_more(
     for batch in [*usual, *upcast(calibration.train.odd_batches())]:
         with failing_on(batch), seeded(0):
             loss, result = trying.forward(outputs.eval_mode(model), batch)
-        losses.append(require_finite(loss, f"The loss on {described(batch)}"))
+        losses.append(finite_loss(loss, batch))
         if is_by_shape:
             dims.add(class_dims(outputs.prediction(result), labels_of(batch)))
         if is_past(deadline) and (not dims or min(map(len, dims)) == 1):
@@ -309,6 +310,17 @@ def _warn_of_idle_heads(model: nn.Module, example: Inputs) -> None:
 # The metric
 
 
+@torch.no_grad()
+def _check_finite(task: Task, metric: float) -> None:
+    if not math.isfinite(metric):
+        raise not_finite("The original's metric on `val`", metric, "val", task.val)
+    # An argmax would hide it.
+    if not (task.evaluator.evaluate or is_finite(first := upcast(task.val.first))):
+        result = task.caller.result(task.caller.metric_mode(task.model), first)
+        if any(each.isnan().any() for each in arrays_in(result)):
+            raise not_finite("The original's output on `val`", math.nan, "val", [first])
+
+
 def _directed(task: Task, ranks: Ranks) -> Task:
     """Which way the metric goes as the answers get worse. If nothing shows it, it falls."""
     if not task.has_own_metric:
@@ -357,15 +369,18 @@ def _prefers_right_answers(task: Task) -> bool | None:
 
 
 def _falls_with_damage(task: Task, original: float, ranks: Ranks) -> bool | None:
-    wreck, is_worse = damaged(task.caller, task.model, task.calibration)
-    if not ranks.gathered(is_worse)[0]:
-        return None
-    value = math.nan
-    with suppress(InputError):  # A detector that finds nothing may have no mAP.
-        value = task.evaluate(wreck.to(task.dtype) if task.dtype else wreck)
-    if (value := ranks.gathered(value)[0]) == original and original:
+    """Several are tried, since a model that always says yes still has a perfect recall."""
+    for seed in range(_DAMAGES_TRIED):
+        wreck, value = task.damaged(seed), math.nan
+        if ranks.gathered(wreck is None)[0]:
+            return None
+        with suppress(InputError):  # A detector that finds nothing may have no mAP.
+            value = task.evaluate(task.model if wreck is None else wreck)
+        if (value := ranks.gathered(value)[0]) != original:
+            return None if math.isnan(value) else value < original
+    if original:
         raise _unmoved(task, original, "with shuffled weights")
-    return value < original if value < original or value > original else None
+    return None
 
 
 def _rises_with_learning(task: Task, ranks: Ranks) -> bool | None:
@@ -382,6 +397,9 @@ def _rises_with_learning(task: Task, ranks: Ranks) -> bool | None:
         task.with_calibration(batches).recalibrate(model)
         values = [before, task.metric_on(model.eval(), batches)]
     before, after = ranks.gathered(values)[0]
+    # A function of the outputs has also rated right and wrong answers alike.
+    if before == after != 0 and task.outputs.kind != "values" and not task.evaluator.evaluate:
+        raise _unmoved(task, before, "that has learnt the answers")
     return after > before if after > before or after < before else None
 
 
@@ -456,28 +474,3 @@ def _by_shapes(
     is_aligned = torch.is_tensor(tokens) and tokens.shape == labels.shape
     is_causal = is_aligned and bool((labels.eq(IGNORED_LABEL) | (labels == tokens)).all())
     return replace(outputs, kind="classes", index=index, class_dim=dims[-1], shift=int(is_causal))
-
-
-@torch.no_grad()
-def signatures(task: Task, model: nn.Module, metric: float | None) -> Signatures:
-    """What a model gives on a batch that can be read again, by which a folder knows its code."""
-    found: Signatures = {
-        "metric": [metric] if metric is not None and task.val.is_repeatable else None
-    }
-    for loader in (each for each in (task.val, task.train.unsharded()) if each.is_repeatable):
-        # The batches of `val` need not suit the loss.
-        with suppress(Exception), seeded(0):
-            loss, outputs = task.forward(task.caller.metric_mode(model), upcast(loader.first))
-            found |= {"model": projected(outputs), "loss": [float(loss)]}
-    task.eval_mode(model)
-    return found
-
-
-def projected(outputs: Any) -> list[float] | None:
-    """Chirps stand in for random directions, whose draws may differ between machines."""
-    floats = [each.detach().cpu().double().flatten() for each in tensors_in(outputs)]
-    values, sums = torch.cat([*floats, torch.zeros(0)]), []
-    for phase in range(1, _PROJECTIONS + 1):
-        steps = torch.arange(len(values)) % 65_521 + 1000 * phase
-        sums.append(float(values @ torch.sin((steps * steps % 65_521).float()).double()))
-    return sums if all(map(math.isfinite, sums)) else None

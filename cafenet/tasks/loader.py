@@ -26,7 +26,7 @@ from cafenet.errors import InputError, as_input_error
 from cafenet.hashing import digest
 from cafenet.runs.tensor_files import checksum
 from cafenet.seeding import derive_seed, seeded
-from cafenet.tasks import sources
+from cafenet.tasks import datasets
 from cafenet.tasks.batch import (
     Batch,
     bytes_in,
@@ -77,9 +77,9 @@ class Loader:
         self, source: Any, name: str, device: torch.device, batch_size: int | None = None
     ) -> None:
         self._drops_single = name == "train" and isinstance(source, IterableDataset)
-        self._is_batched_here = sources.is_dataset(source)
+        self._is_batched_here = datasets.is_dataset(source)
         if self._is_batched_here:
-            source = sources.batched(source, batch_size, shuffle=name == "train")
+            source = datasets.batched(source, batch_size, shuffle=name == "train")
         if not isinstance(source, Iterable) or isinstance(
             source, str | PathLike | Mapping | torch.Tensor
         ):
@@ -88,13 +88,13 @@ class Loader:
                 f"not a {type(source).__name__}."
             )
         if isinstance(source, Iterator):
-            source = sources.Continued(source)
-        self.given, self.source = source, sources.without_persistent_workers(source)
+            source = datasets.Continued(source)
+        self.given, self.source = source, datasets.without_persistent_workers(source)
         self.name, self.device = name, device
         self.is_sharded = getattr(source, "is_sharded", False) is True
         self._count: int | None = None
         self._scanned = _MOST_SCANNED_BATCHES
-        parts = sources.parts_of(source)
+        parts = datasets.parts_of(source)
         generators = [getattr(part, "generator", None) for part in parts]
         self._generators = [each for each in generators if isinstance(each, torch.Generator)]
         self._counting = [part for part in parts if callable(getattr(part, "set_epoch", None))]
@@ -137,10 +137,10 @@ class Loader:
     ) -> Iterator[Batch]:
         """On the host. If it `mixes`, each batch has examples from all over a sorted source."""
         source, generator = self.source, torch.Generator().manual_seed(derive_seed(seed, epoch))
-        if mixes and sources.is_indexable(source):
+        if mixes and datasets.is_indexable(source):
             order = RandomSampler(source.dataset, generator=generator)
             sampler = BatchSampler(order, source.batch_size, source.drop_last)
-            source, mixes = sources.loader_like(source, batch_sampler=sampler), False
+            source, mixes = datasets.loader_like(source, batch_sampler=sampler), False
         elif mixes and isinstance(source, Sequence):
             source = map(
                 source.__getitem__, torch.randperm(len(source), generator=generator).tolist()
@@ -180,12 +180,12 @@ class Loader:
     @property
     def is_one_shot(self) -> bool:
         """Whether it is a generator, of which all that is read is kept until `hold` is called."""
-        return isinstance(self.source, sources.Continued) and self.source.keeps
+        return isinstance(self.source, datasets.Continued) and self.source.keeps
 
     @property
     def serves_once(self) -> bool:
         """Whether it is a generator that was too long to hold, and so has only one epoch."""
-        return isinstance(self.source, sources.Continued) and not self.source.keeps
+        return isinstance(self.source, datasets.Continued) and not self.source.keeps
 
     def hold(
         self, examples: int | None = None, deadline: float | None = None, whole: bool = False
@@ -257,7 +257,7 @@ class Loader:
     @property
     def can_mix(self) -> bool:
         """Whether a batch can be given examples from all over it. A long stream's cannot."""
-        if sources.is_indexable(self.source):
+        if datasets.is_indexable(self.source):
             return self._is_sequential
         fits = isinstance(self.source, Sequence) or (self._count or math.inf) <= self._window
         return fits and is_mixable(self.first)
@@ -276,7 +276,7 @@ class Loader:
         is_ordered = isinstance(source, Sequence) or self._is_sequential
         stride = max(1, self.length / batches) if is_ordered else 1
         numbers = sorted({int(number * stride) for number in range(batches)})
-        if isinstance(source, Sequence) or (is_ordered and sources.is_indexable(source)):
+        if isinstance(source, Sequence) or (is_ordered and datasets.is_indexable(source)):
             numbers = numbers[: self.length]
             # In this order, those that are read by the deadline are spread too.
             numbers = numbers[:1] + random.Random(0).sample(numbers[1:], len(numbers) - 1)
@@ -295,7 +295,7 @@ class Loader:
     def spread(self, batches: int, seed: int, deadline: float | None = None) -> list[Batch]:
         """As `sample`. A stream that begins with few labels is read on, and sampled throughout."""
         kept = self.sample(batches, seed, deadline)
-        is_spaced = isinstance(self.source, Sequence | sources.Continued) or self._is_sequential
+        is_spaced = isinstance(self.source, Sequence | datasets.Continued) or self._is_sequential
         if is_spaced or self.has_own_order or not _have_few_labels(kept):
             return kept
         wanted, kept, stride = len(kept), [], 1
@@ -316,15 +316,16 @@ class Loader:
         source = self.source
         if isinstance(source, Sequence):
             by_shape = {tuple(shapes_in(batch)): batch for batch in source}
+            del by_shape[tuple(shapes_in(source[0]))]
             return list(map(self._moved, list(by_shape.values())[-_MOST_ODD_BATCHES:]))
-        if not sources.is_indexable(source) or source.drop_last or not source.batch_size:
+        if not datasets.is_indexable(source) or source.drop_last or not source.batch_size:
             return []
         sampler: Any = source.sampler
         if not hasattr(sampler, "__len__") or len(sampler) % source.batch_size != 1:
             return []
         with self._reading(), seeded(0):
             first, workers = next(iter(sampler)), min(1, source.num_workers)
-            alone = sources.loader_like(source, sampler=[first], num_workers=workers)
+            alone = datasets.loader_like(source, sampler=[first], num_workers=workers)
             return list(map(self._moved, alone))
 
     def split(self, share: float, at_most_examples: int, seed: int) -> tuple["Loader", "Loader"]:
@@ -335,12 +336,12 @@ class Loader:
         most, total = max(1, at_most_examples // size), self.stated_length
         rest: Iterable[Batch]
         held: Iterable[Batch]
-        if sources.is_indexable(source):
+        if datasets.is_indexable(source):
             self._start(seed, 0)
             with self._reading(), seeded(seed):
-                rest, held = sources.split_by_example(source, share, at_most_examples, seed)
+                rest, held = datasets.split_by_example(source, share, at_most_examples, seed)
         elif isinstance(source, Sequence):
-            amount = sources.held_count(len(source), share, most)
+            amount = datasets.held_count(len(source), share, most)
             chosen = set(random.Random(seed).sample(range(len(source)), amount))
             rest = [batch for number, batch in enumerate(source) if number not in chosen]
             held = [source[number] for number in sorted(chosen)]
@@ -353,7 +354,7 @@ class Loader:
                 )
             # Only its position tells a batch again, so every epoch is read in one order.
             amount = min(
-                self._most_sampled, sources.held_count(total, share, most) if total else most
+                self._most_sampled, datasets.held_count(total, share, most) if total else most
             )
             stride = max(2, min(round(1 / share), (total or _MOST_SCANNED_BATCHES) // amount))
             skipped = range(0, amount * stride, stride)
@@ -363,7 +364,7 @@ class Loader:
 
             with self._reading():
                 held = list(islice(read(), 0, skipped[-1] + 1, stride))
-            rest = sources.Filtered(read, skipped, total and total - len(held))
+            rest = datasets.Filtered(read, skipped, total and total - len(held))
         return Loader(rest, self.name, self.device), Loader(held, "held-out", self.device)
 
     # Identity
@@ -391,7 +392,9 @@ class Loader:
             return digest(self.contents())
         # First, so that any order or buffer that it keeps is always in the same state.
         contents = self.contents(self.sample(_DIGESTED_BATCHES, seed=0))
-        held = map(sources.examples_in, sources.parts_of(self.source) if self.is_repeatable else ())
+        held = map(
+            datasets.examples_in, datasets.parts_of(self.source) if self.is_repeatable else ()
+        )
         return digest(contents, self.stated_length, *map(_digest, held))
 
     def summary(self) -> str:
@@ -413,7 +416,7 @@ class Loader:
 
     @property
     def _is_sequential(self) -> bool:
-        is_batched = getattr(self.source, "batch_size", None) or not sources.is_indexable(
+        is_batched = getattr(self.source, "batch_size", None) or not datasets.is_indexable(
             self.source
         )
         return bool(is_batched) and isinstance(
@@ -487,7 +490,7 @@ class Loader:
         indices, size = range(len(source.dataset)), source.batch_size
         chosen = [list(indices[number * size : (number + 1) * size]) for number in numbers]
         with seeded(seed, 0, "start"):
-            batches = iter(sources.loader_like(source, batch_sampler=chosen))
+            batches = iter(datasets.loader_like(source, batch_sampler=chosen))
         for number in numbers:
             with seeded(seed, 0, number):
                 batch = next(batches)

@@ -1,7 +1,7 @@
 """Metrics over a whole set. The mean of each batch's metric is another number."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -24,11 +24,9 @@ from cafenet.tasks.batch import (
 from cafenet.tasks.calls import Caller, Metric, detached_copy, guarded
 from cafenet.tasks.loader import MOST_HELD_BYTES, Loader
 from cafenet.tasks.outputs import arrays_in
-from supernet.tensors import copied, map_tensors, tensors_in
+from supernet.tensors import map_tensors, tensors_in
 
 _WAY_OUT = "Give a torchmetrics object as metric=, or evaluate=, which go batch by batch."
-_BATCHES_THAT_SHOW_DAMAGE = 2
-_LEAST_DAMAGE = 0.25
 
 Evaluate = Callable[[Any, Any], Any]
 Answer = tuple[Any, Batch]
@@ -55,7 +53,9 @@ class Evaluator:
             self.name = "accuracy" if self.is_accuracy else "negative loss"
         self._own = metric
         if metric is not None:
-            self._own = _local_copy(metric, val.device) if is_stateful(metric) else portable(metric)
+            self._own = (
+                _local_copy(metric, val.device) if is_stateful(metric) else _portable(metric)
+            )
 
     def __call__(self, model: nn.Module) -> float:
         """On all of `val`. It leaves `model` in eval mode."""
@@ -196,23 +196,7 @@ def mean_loss(caller: Caller, model: Model, batches: Iterable[Batch]) -> float:
     return sum(loss * count for loss, count in read if count) / total if total else math.nan
 
 
-@torch.no_grad()
-def damaged(caller: Caller, model: nn.Module, batches: Sequence[Batch]) -> tuple[nn.Module, bool]:
-    """A copy with shuffled weights, and whether its loss shows that it has lost something."""
-    wreck, batches = copied(model), batches[:_BATCHES_THAT_SHOW_DAMAGE]
-    with seeded(0):
-        for weight in (each for each in wreck.parameters() if each.ndim > 1):
-            for dim in (0, 1):
-                order = torch.randperm(weight.shape[dim]).to(weight.device)
-                weight.copy_(weight.index_select(dim, order))
-    losses = []
-    for each in (model, wreck):
-        with seeded(0):
-            losses.append(mean_loss(caller, caller.outputs.eval_mode(each), batches))
-    return wreck, not losses[1] <= losses[0] + _LEAST_DAMAGE * abs(losses[0])
-
-
-def portable(metric: Metric) -> Metric:
+def _portable(metric: Metric) -> Metric:
     """As `guarded`. One that fails on a device, as scikit-learn's do, gets tensors on the CPU."""
     own = guarded(metric)
 

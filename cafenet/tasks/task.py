@@ -14,13 +14,15 @@ from cafenet.seeding import seeded
 from cafenet.tasks.batch import Batch, Forward, Model, Shard, cloned, mixed, upcast
 from cafenet.tasks.calls import Caller
 from cafenet.tasks.loader import Loader, are_sorted
-from cafenet.tasks.metrics import Evaluator, damaged, mean_loss
+from cafenet.tasks.metrics import Evaluator, mean_loss
 from cafenet.tasks.outputs import Outputs
 from supernet.pruning.importance import Probe
 from supernet.statistics import recalibrate
-from supernet.tensors import Inputs, tensors_in, throwaway
+from supernet.tensors import Inputs, copied, tensors_in, throwaway
 
 _BATCHES_THAT_SHOW_AN_ORDER = 4
+_BATCHES_THAT_SHOW_DAMAGE = 2
+_LEAST_DAMAGE = 0.25
 
 
 @dataclass
@@ -63,7 +65,8 @@ class Task:
     calibrator: Calibration
     is_sharded: bool
     """Whether each rank's loader already has its own share."""
-    has_time_limit: bool
+    reading_seconds: float | None
+    """Under a time limit: how long a look at some batches may take."""
     original_loss: float
     """Its mean on the training batches that it was tried on."""
     original_metric: float | None = None
@@ -86,16 +89,13 @@ class Task:
         self, train: Loader | None = None, val: Loader | None = None, label_smoothing: float = 0.0
     ) -> "Task":
         """The same objective on other loaders. Only the default cross-entropy is smoothed."""
-        task, old = (
-            replace(self, caller=replace(self.caller, label_smoothing=label_smoothing)),
-            self,
-        )
+        task = replace(self, caller=replace(self.caller, label_smoothing=label_smoothing))
         if train is not None:
-            calibrator = replace(old.calibrator, train=train, deadline=None)
-            is_sharded = train.is_sharded or (old.is_sharded and not old.train.is_sharded)
+            calibrator = replace(self.calibrator, train=train, deadline=None)
+            is_sharded = train.is_sharded or (self.is_sharded and not self.train.is_sharded)
             task = replace(task, train=train, calibrator=calibrator, is_sharded=is_sharded)
         if val is not None:
-            own = old.evaluator
+            own = self.evaluator
             evaluator = Evaluator(val, own.caller, own.metric, own.evaluate)
             task = replace(task, evaluator=evaluator, original_metric=None)
         return task
@@ -164,10 +164,27 @@ class Task:
         """As of one set, and in the modes that `model` has."""
         return mean_loss(self.caller, model, batches)
 
+    def eval_loss(self, model: nn.Module, batches: Iterable[Batch]) -> float:
+        """In `eval_mode`, and always with the same draws."""
+        with seeded(0):
+            return self.loss_on(self.eval_mode(model), batches)
+
+    def damaged(self, seed: int = 0) -> nn.Module | None:
+        """A copy with shuffled weights, if its loss shows that there was something to lose."""
+        wreck, batches = copied(self.model), self.calibration[:_BATCHES_THAT_SHOW_DAMAGE]
+        with seeded(seed), torch.no_grad():
+            for weight in (each for each in wreck.parameters() if each.ndim > 1):
+                for dim in (0, 1):
+                    order = torch.randperm(weight.shape[dim]).to(weight.device)
+                    weight.copy_(weight.index_select(dim, order))
+        usual, loss = (self.eval_loss(each, batches) for each in (self.model, wreck))
+        if loss <= usual + _LEAST_DAMAGE * abs(usual):
+            return None
+        return wreck.to(self.dtype) if self.dtype else wreck
+
     def damaged_metric(self) -> float | None:
         """What is left of the metric without all that the original has learnt, if it has."""
-        wreck, is_worse = damaged(self.caller, self.model, self.calibration)
-        return self.evaluate(wreck.to(self.dtype) if self.dtype else wreck) if is_worse else None
+        return None if (wreck := self.damaged()) is None else self.evaluate(wreck)
 
     # Calibrating
 
@@ -211,7 +228,7 @@ class Task:
 
     def batches_per_epoch(self, ranks: int) -> int | None:
         """Under a time limit, a stream that states no length is not counted."""
-        if self.has_time_limit and self.train.stated_length is None:
+        if self.reading_seconds and self.train.stated_length is None:
             return None
         return self.train.length // (1 if self.is_sharded else ranks)
 
@@ -225,7 +242,7 @@ class Task:
             # The ranks' own generators differ, and they must all read the same batches.
             seeds_each=is_dealt,
             mixes=self.calibrator.is_sorted,
-            may_be_endless=self.has_time_limit,
+            may_be_endless=bool(self.reading_seconds),
         )
         if is_dealt:
             batches = (turn[rank] for turn in zip(*[batches] * ranks, strict=False))

@@ -212,3 +212,47 @@ def test_values_on_given_batches_are_of_one_set_and_leave_the_modes_alone():
         100 - 100 * error_rate(model(inputs), labels).item()
     )
     assert model.training
+
+
+def test_one_hot_labels_under_a_softmax_are_no_yes_or_no():
+    train = [(inputs, F.one_hot(labels, 3).float()) for inputs, labels in blobs()]
+    assert task_of(mlp(8, 16, 3), train, loss=F.cross_entropy).outputs.kind == "values"
+
+
+@pytest.mark.parametrize(("void", "dtype"), [(255, torch.uint8), (0, torch.long), (-1, torch.long)])
+def test_a_batch_of_void_pixels_has_no_loss(void, dtype):
+    def loss(logits, masks):
+        return F.cross_entropy(logits, masks.long(), ignore_index=void)
+
+    images, masks = torch.randn(4, 2, 5, 5), torch.randint(1, 3, (4, 5, 5), dtype=dtype)
+    train = [(images, torch.full_like(masks, void)), (images, masks)]
+    task = task_of(nn.Conv2d(2, 3, 1), train, loss=loss)
+    assert task.outputs.class_dim == 1
+    assert task.forward(task.model, train[0]).loss == 0
+
+
+def test_a_metric_that_one_damage_may_leave_perfect_is_no_constant():
+    model = fitted(mlp(8, 16, 3), blobs())
+    measured = []
+
+    def miss_rate(own, batches):
+        inputs, labels = next(iter(batches))
+        measured.append(float((own(inputs).argmax(1) != labels).float().mean()))
+        return measured[0] if len(measured) <= 3 else measured[-1]
+
+    assert not task_of(model, blobs(), evaluate=miss_rate).higher_is_better
+
+
+def test_a_metric_that_ignores_new_weights_is_refused():
+    with pytest.raises(cafenet.InputError, match="learnt the answers"):
+        task_of(mlp(8, 16, 3), blobs(), is_trained=False, metric=lambda _, y: y.float().mean())
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_a_nan_is_blamed_on_the_data_unless_the_model_fills_it_in(split):
+    model, data = mlp(8, 16, 3), {"train": blobs(), "val": blobs()}
+    data[split][0][0][0, 0] = torch.nan
+    with pytest.raises(cafenet.InputError, match=f"`{split}` holds a NaN"):
+        task_of(model, **data)
+    model.register_forward_pre_hook(lambda _, args: args[0].nan_to_num())
+    assert task_of(model, **data).original_metric >= 0

@@ -1,13 +1,18 @@
 """Training never hands back something worse than it started from, and a collapse is named."""
 
+import time
 import warnings
+from itertools import cycle
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from cafenet.engine.trainer import Trainer
+from cafenet.methods.fine_tuning import ToBudget
 from cafenet.methods.pruning import Pruning
+from cafenet.methods.safeguards import has_improved
+from tests.cafenet.tasks.support import task_of
 from tests.support import blobs, mlp, shrink
 
 TRAIN = blobs(512)
@@ -63,3 +68,33 @@ def test_a_model_that_ignores_its_inputs_is_called_collapsed(trained, monkeypatc
     with pytest.warns(UserWarning, match="collapsed"):
         result = shrink(trained, TRAIN, epochs=0)
     assert "collapsed" in repr(result)
+
+
+def test_harm_between_the_cuts_is_undone_though_the_last_training_helps(trained, monkeypatch):
+    train = ToBudget.train
+
+    def ruinous(plan, net, stage):
+        train(plan, net, stage)
+        if plan.tuner and stage.number == 2:
+            net.model[-1].weight.data.neg_()
+
+    monkeypatch.setattr(ToBudget, "train", ruinous)
+    result = shrink(trained, TRAIN, epochs=1, settings={"shrink.stages": 2, "shrink.lr": 1e-4})
+    assert result.small.metric > result.original.metric - 3
+    assert result["training_discarded"]
+
+
+def test_a_time_limit_shortens_the_judging_of_a_slow_stream(trained):
+    read = []
+
+    class Slow:
+        def __iter__(self):
+            for batch in cycle(TRAIN):
+                time.sleep(0.1)
+                read.append(batch)
+                yield batch
+
+    task = task_of(trained, Slow(), TRAIN, seconds=0.1)
+    read.clear()
+    assert not has_improved(task, trained, mlp(8, 64, 3))
+    assert len(read) < 5

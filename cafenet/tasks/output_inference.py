@@ -1,5 +1,6 @@
 """Measure what a model's outputs mean to its loss, by the gradients that they get from it."""
 
+import math
 import pickle
 import random
 from collections.abc import Iterable, Iterator
@@ -15,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from cafenet.errors import InputError, as_input_error
 from cafenet.seeding import seeded
-from cafenet.tasks.batch import Batch, Model, cloned, labels_of, shapes_in
+from cafenet.tasks.batch import Batch, Model, cloned, is_finite, labels_of, shapes_in
 from cafenet.tasks.calls import Caller
 from cafenet.tasks.outputs import (
     ALWAYS_RESTING,
@@ -70,17 +71,23 @@ def fitted_caller(caller: Caller, model: nn.Module, batch: Batch, trains: bool) 
 
 
 def failing_on(batch: Batch) -> Any:
-    return as_input_error(f"The model or its loss fails on {described(batch)}", Exception)
+    return as_input_error(f"The model or its loss fails on {_described(batch)}", Exception)
 
 
-def described(batch: Batch) -> str:
-    return f"a batch of `train`, of shapes {shapes_in(batch)[:4]}"
-
-
-def require_finite(value: Any, what: str) -> float:
-    if not np.isfinite(value := float(value)):
-        raise InputError(f"{what} is {'NaN' if np.isnan(value) else 'infinite'}.")
+def finite_loss(loss: torch.Tensor, batch: Batch) -> float:
+    if not math.isfinite(value := float(loss.detach())):
+        raise not_finite(f"The loss on {_described(batch)}", value, "train", [batch])
     return value
+
+
+def not_finite(what: str, value: float, split: str, batches: Iterable[Batch]) -> InputError:
+    cause = f" `{split}` holds a NaN or an infinite value. Mend or drop it."
+    problem = f"{what} is {'NaN' if math.isnan(value) else 'infinite'}."
+    return InputError(problem if all(map(is_finite, batches)) else problem + cause)
+
+
+def _described(batch: Batch) -> str:
+    return f"a batch of `train`, of shapes {shapes_in(batch)[:4]}"
 
 
 def with_prediction(result: Any, old: torch.Tensor, new: torch.Tensor) -> Any:
@@ -147,7 +154,7 @@ def _check_loss(loss: Any, batch: Batch) -> None:
         raise InputError(
             "The loss has no gradient. It must not detach the outputs, or take their argmax."
         )
-    require_finite(loss.detach(), f"The loss on {described(batch)}")
+    finite_loss(loss, batch)
 
 
 def _gradient(loss: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor | None:
@@ -182,9 +189,11 @@ def _kind_by_trial(caller: Caller, model: nn.Module, batch: Batch, results: list
                 return found
     # On a GPU, a loss of probabilities ends the process if it is given anything else.
     elif _are_yes_or_no(labels, real) and (real.is_cpu or real.min() < 0 or real.max() > 1):
-        # Only a loss of logits wants more than 3 for a label of 1.
+        # Only a loss of logits wants more than 4 for a label of 1. Behind a softmax, as with
+        # one-hot labels, it is indifferent to the sum of a row.
         signs = labels.reshape(real.shape).to(real.dtype) * 2 - 1
-        if _pushes_outwards(gradient_at(3 * signs, 0), labels):
+        gradient = gradient_at(3 * signs + 1, 0)
+        if _pushes_outwards(gradient, labels) and not _sums_to_zero(gradient):
             return replace(outputs, kind="binary")
     return outputs
 
@@ -233,6 +242,10 @@ def _as_classes(
 
 def _are_yes_or_no(labels: torch.Tensor, prediction: torch.Tensor) -> bool:
     return labels.numel() == prediction.numel() and bool(((labels == 0) | (labels == 1)).all())
+
+
+def _sums_to_zero(gradient: Any) -> bool:
+    return gradient.ndim > 1 and gradient.sum(1).norm() < _TOLERANCE * gradient.norm()
 
 
 def _pushes_outwards(gradient: torch.Tensor | None, labels: torch.Tensor) -> bool:
