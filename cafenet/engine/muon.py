@@ -80,11 +80,23 @@ class _Batch:
 
 
 def orthogonalised(batch: torch.Tensor) -> torch.Tensor:
-    """Wide matrices with the same singular vectors, and singular values near 1."""
+    """Wide matrices with the same singular vectors, and singular values near 1.
+
+    Each step multiplies a matrix by a polynomial of its Gram matrix. Those are small and square,
+    so they are gathered into one factor, and the wide matrix takes part in only two products.
+    """
     linear, cubic, quintic = _NEWTON_SCHULZ
+
+    def polynomial(gram: torch.Tensor) -> torch.Tensor:
+        terms = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        terms.diagonal(dim1=1, dim2=2).add_(linear)
+        return terms
+
     batch = batch / (torch.linalg.matrix_norm(batch, keepdim=True) + 1e-7)
-    for _ in range(_NEWTON_SCHULZ_STEPS):
-        gram = batch @ batch.mT
-        polynomial = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
-        batch = torch.baddbmm(batch, polynomial, batch, beta=linear)
-    return batch
+    gram = batch.bmm(batch.mT)
+    factor = step = polynomial(gram)
+    for _ in range(_NEWTON_SCHULZ_STEPS - 1):
+        gram = step.bmm(gram).bmm(step)
+        step = polynomial(gram)
+        factor = step.bmm(factor)
+    return factor.bmm(batch)

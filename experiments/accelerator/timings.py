@@ -31,6 +31,7 @@ _TURNS = 7
 _STEPS_IN_A_TURN = 20
 # The first turn builds kernels and graphs, and does not count.
 _STEPS = (_TURNS + 2) * _STEPS_IN_A_TURN
+_BATCHES = 4
 _CLASSES = 10
 
 Build = Callable[[], nn.Module]
@@ -104,12 +105,8 @@ def _in_a_folder(call: Callable[..., object]) -> None:
 
 
 def _batches(new_batch: Callable[[], Any], hardware: Hardware) -> list[Any]:
-    """All differ on a CPU, where the teacher's answers to a known batch may be kept."""
-    count = _STEPS if hardware.device.type == "cpu" else 4
-    batches = map_tensors(
-        lambda each: each.to(hardware.device), [new_batch() for _ in range(count)]
-    )
-    return batches * (_STEPS // count)
+    batches = [new_batch() for _ in range(_BATCHES)]
+    return map_tensors(lambda each: each.to(hardware.device), batches) * (_STEPS // _BATCHES)
 
 
 class _Measured(BaseException):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 import cafenet
 from cafenet.engine.distributed import Ranks
 from cafenet.engine.hardware import Hardware, Runtime
-from cafenet.engine.muon import Muon
+from cafenet.engine.muon import Muon, orthogonalised
 from cafenet.engine.optimizer import Optimizer, rate_factor
 from cafenet.methods.supernet_steps import MaskedStep, MinMinStep, supernet_step
 from cafenet.methods.supernet_training import width_sampler
@@ -89,6 +89,16 @@ def test_muon_evens_out_the_singular_values_of_each_matrix():
         values = left.T @ result @ right.T
         torch.testing.assert_close(values, values.diag().diag(), atol=1e-4, rtol=0)
         assert 0.6 < values.diag().min() <= values.diag().max() < 1.25
+
+
+@pytest.mark.parametrize("rank", [1, 8])
+def test_muon_maps_each_singular_value_by_the_quintic_three_times(rank):
+    matrix = torch.randn(8, rank) @ torch.randn(rank, 72)
+    left, values, right = torch.linalg.svd(matrix.double() / matrix.norm(), full_matrices=False)
+    for _ in range(3):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    expected = (left * values @ right).float()
+    torch.testing.assert_close(orthogonalised(matrix[None])[0], expected, atol=1e-4, rtol=0)
 
 
 def gated_concatenation():
