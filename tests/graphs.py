@@ -11,14 +11,24 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from cafenet.engine import capture
 
 aten = torch.ops.aten
-_READS = (aten._local_scalar_dense, aten.equal, aten.nonzero, aten.masked_select, aten._unique2)
+_READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 def is_read(op, args):
-    is_masked = op is aten.index.Tensor and any(
-        each is not None and each.dtype == torch.bool for each in args[1]
-    )
-    return is_masked or op.overloadpacket in _READS
+    if op.overloadpacket not in (aten.index, aten.index_put_, aten.index_put):
+        return bool(_READING & set(op.tags))
+    is_masked = any(each is not None and each.dtype == torch.bool for each in args[1])
+    # One number is filled in under a mask, which needs no count of its positions.
+    return is_masked and (op.overloadpacket is aten.index or args[2].numel() > 1)
+
+
+def _wait(*arguments):
+    raise RuntimeError("called a synchronizing CUDA operation")
+
+
+def _spoil(tree):
+    for tensor in filter(torch.is_tensor, tree_leaves(tree)):
+        tensor.detach().fill_(torch.nan if tensor.is_floating_point() else 1)
 
 
 class _Tape(TorchDispatchMode):
@@ -31,7 +41,7 @@ class _Tape(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if is_read(op, args):
-            raise RuntimeError("called a synchronizing CUDA operation")
+            _wait()
         for tensor in self._new(tree_leaves((args, kwargs))):
             self.earlier.append((tensor.untyped_storage(), tensor.untyped_storage().clone()))
         result = op(*args, **kwargs)
@@ -54,24 +64,31 @@ class TapedGraphs:
     replays = recordings = 0
 
     def __init__(self, device):
-        self.warming = nullcontext
+        self.warming, self._outputs = nullcontext, []
 
     def record(self, work):
         tape, generator = _Tape(), torch.get_rng_state()
         try:
-            with tape, patch("torch.cuda.is_current_stream_capturing", return_value=True):
+            with (
+                tape,
+                patch("torch.cuda.is_current_stream_capturing", return_value=True),
+                patch.multiple(torch.Tensor, tolist=_wait, numpy=_wait),
+            ):
                 outputs = work()
         finally:
             # A capture computes nothing.
             torch.set_rng_state(generator)
             for storage, before in tape.earlier:
                 storage.copy_(before)
+            _spoil([filled for *_, filled in tape.calls])
+        self._outputs.append(outputs)
         type(self).recordings += 1
         return partial(self.replay, tape), outputs
 
     @torch.no_grad()
     def replay(self, tape):
         type(self).replays += 1
+        _spoil(self._outputs)  # The graphs share their memory.
         for op, args, kwargs, filled in tape.calls:
             for place, result in zip(filled, tree_leaves(op(*args, **kwargs)), strict=False):
                 if place is not None:

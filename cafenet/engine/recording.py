@@ -16,12 +16,14 @@ import numpy as np
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader
 
 from supernet.tensors import map_tensors, tensors_in
 
 _PLAIN = (int, float, str, type(None), np.generic)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _CONTAINERS = (dict, list, tuple, set, deque)
+_COPIES = (torch.ops.aten.copy_, torch.ops.aten._to_copy)
 # A data set may be within reach.
 _MOST_ITEMS = 256
 _LIBRARIES = tuple({sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")})
@@ -65,11 +67,8 @@ class Operations(TorchDispatchMode):
         self.reads = self.reads or _reads_a_value(op, given)
         self.obstacle = self.obstacle or self._obstacle_in(op, kwargs, given + made)
 
-    def agrees_with(self, other: "Operations") -> bool:
-        """Libraries such as transformers read a value to find a shortcut, unless they are being
-        captured. So their operations may differ, and a read that stays fails the capture."""
-        is_same_work = self.log == other.log or self.reads or other.reads
-        return is_same_work and self.lasting.keys() == other.lasting.keys()
+    def agrees_with(self, other: "Operations | None") -> bool:
+        return bool(other and self.log == other.log and self.lasting.keys() == other.lasting.keys())
 
     def _described(self, tensor: torch.Tensor) -> Any:
         if (address := _address(tensor)) and address not in self._passing:
@@ -88,7 +87,10 @@ class Operations(TorchDispatchMode):
         is_on_host = all(each.device != self._device for each in tensors)
         if torch.Tag.nondeterministic_seeded in op.tags and (is_on_host or kwargs.get("generator")):
             return "it draws from a generator that is not the device's own"
-        if any(each.device != self._device and each.ndim and each.numel() for each in tensors):
+        # A kernel takes a scalar on the host for a constant, but a copy keeps its stale address.
+        is_copy = op.overloadpacket in _COPIES and not is_on_host
+        strays = (each for each in tensors if each.device != self._device and each.numel())
+        if any(each.ndim or is_copy for each in strays):
             return "it uses a tensor that is not on the device"
         return None
 
@@ -158,7 +160,9 @@ def _members(owner: Any) -> Mapping[Any, Any]:
         return members | used | vars(owner) | {"defaults": owner.__defaults__}
     if isinstance(owner, type):
         return {**vars(owner), "bases": owner.__bases__} if _is_users(owner.__module__) else {}
-    if isinstance(owner, torch.Tensor | ModuleType) or type(owner).__module__ == "logging":
+    # A loader's threads fill its queues meanwhile.
+    is_apart = isinstance(owner, torch.Tensor | ModuleType | DataLoader)
+    if is_apart or type(owner).__module__ == "logging":
         return {}
     return {**getattr(owner, "__dict__", {}), "class": type(owner)}
 

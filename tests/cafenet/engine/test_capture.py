@@ -2,15 +2,18 @@
 
 import itertools
 import random
+import weakref
 from functools import partial
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader
 
-from cafenet.engine.capture import Captured
+from cafenet.engine.capture import Captured, CudaGraphs
 from cafenet.engine.distributed import Ranks
 from cafenet.engine.optimizer import Optimizer
 from cafenet.engine.recording import Operations
@@ -99,6 +102,7 @@ def averaging(model, inputs):
         (averaging, "differs from one step to the next"),
         (lambda model, x: 2 if x.mean() > 0.05 else 1, "reads a value"),
         (lambda model, x: x[x > 0].mean(), "reads a value"),
+        (lambda model, x: len(x.tolist()), "synchronizing"),
         (
             lambda model, x: torch.cond(x.mean() > 0, torch.sum, torch.mean, (x,)),
             "cannot be followed",
@@ -153,6 +157,85 @@ def test_a_loss_that_follows_its_loaders_epoch_ends_the_replays(capsys):
 
     assert same_with_graphs(mlp(8, 3), lambda: Weighted(blobs(256))).replays
     assert "has changed since" in capsys.readouterr().err
+
+
+def test_a_read_for_a_shortcut_hides_no_change():
+    factor, refusals = 1, []
+
+    def scaled(inputs):
+        is_empty = not torch.cuda.is_current_stream_capturing() and not inputs.any()
+        return inputs.clone() if is_empty else inputs * factor
+
+    with taped_graphs(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("torch.cuda.is_current_stream_capturing", lambda: False)
+        captured = Captured(scaled, CPU, refusals.append)
+        for factor in (1, 2, 3):
+            captured.audit()
+            replays, values = captured.replays, [1.0, 0.0, 1.0, 1.0, 1.0, 1.0, 1.0]
+            results = [captured(torch.tensor([each])).item() for each in values]
+            assert results == [factor * each for each in values]
+            assert captured.replays > replays
+    assert not refusals
+
+
+def test_each_graph_is_audited():
+    factors = {1: 1, 2: 1}
+    with taped_graphs():
+        captured = Captured(lambda x: x * factors[len(x)], CPU, lambda reason: None)
+        for size in [1, 2] * 5:
+            captured(torch.ones(size))
+        factors[2] = 5
+        captured.audit()
+        assert [captured(torch.ones(size))[0] for size in (1, 2)] == [1, 5]
+
+
+def test_graphs_make_way_for_a_batch_that_needs_their_memory():
+    backends, refusals = weakref.WeakSet(), []
+
+    class Holding(TapedGraphs):
+        def record(self, work):
+            backends.add(self)
+            return super().record(work)
+
+    def doubled(inputs):
+        if len(inputs) > 1 and backends:
+            raise torch.OutOfMemoryError
+        return 2 * inputs
+
+    with taped_graphs(Holding):
+        captured = Captured(doubled, CPU, refusals.append)
+        assert [captured(torch.ones(size)).sum() for size in [1] * 5 + [3]] == [2] * 5 + [6]
+    assert "too little memory" in refusals[0]
+
+
+def test_what_a_loaders_threads_change_is_not_the_steps_doing(monkeypatch):
+    task = Batches(blobs())
+    task.loader = DataLoader([])
+    task.loader.queue = []
+    # As if by another thread: the step cannot reach this function.
+    monkeypatch.setattr(torch, "relu", lambda x: task.loader.queue.append(0) or x.relu())
+    assert same_with_graphs(mlp(8, 8, 3), lambda: task).replays
+    assert task.loader.queue
+
+
+def test_no_cuda_graph_is_freed_while_another_of_its_stream_lives(monkeypatch):
+    class Graph:
+        capture_begin = capture_end = replay = MagicMock()
+
+        def __init__(self):
+            made.append(weakref.ref(self))
+
+    made, cuda = [], MagicMock(CUDAGraph=Graph, Stream=lambda device: MagicMock())
+    monkeypatch.setattr(torch, "cuda", cuda)
+    graphs, others = CudaGraphs(CPU), CudaGraphs(CPU)
+    for each in (graphs, others):
+        with each.warming():
+            each.record(list)
+    assert len({id(call.args[0]) for call in cuda.stream.call_args_list}) == 2
+    with pytest.raises(ZeroDivisionError):
+        graphs.record(lambda: 1 / 0)
+    assert Graph.replay.call_count == 2 * len(made), "each capture begins and ends"
+    assert all(each() for each in made)
 
 
 @pytest.mark.parametrize("is_tensor", [False, True])
@@ -232,6 +315,7 @@ def test_a_long_training_compiles_its_step(monkeypatch):
         (lambda x, count: x * torch.rand(()), "draws"),
         (lambda x, count: x * count.add_(1), "differs"),
         (lambda x, count: x + torch.ones(2).to(x.device), "not on the device"),
+        (lambda x, count: x + count.to(x.device, non_blocking=True), "not on the device"),
         (lambda x, count: torch.rand_like(x) * torch.tensor(2.0), None),
     ],
 )
