@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any
 
+import torch
 from torch import nn
 
 from cafenet.seeding import derive_seed, seeded
@@ -58,14 +59,18 @@ def has_collapsed(task: Task, original: nn.Module, small: nn.Module) -> bool:
 
 
 def _mismatched_loss(task: Task, model: nn.Module, batches: Sequence[Batch]) -> float:
-    def with_inputs_rolled(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    generator = torch.Generator().manual_seed(0)
+
+    def with_inputs_swapped(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Anew in each call, or the two views of a contrastive loss would still match."""
         call, labels = Inputs(args, kwargs), labels_of(kwargs)
-        rows = (call.batch_size(),)
+        order = torch.randperm(call.batch_size(), generator=generator)
+        others = order.roll(1)[order.argsort()]
         return call.map(
-            lambda each: each.roll(1, 0) if each.shape[:1] == rows and each is not labels else each
+            lambda t: t[others] if t.shape[:1] == others.shape and t is not labels else t
         ).feed(forward)
 
     if task.inputs(model, batches[0]).is_listed():
         return task.eval_loss(model, batches)
-    with routed(model, with_inputs_rolled):
+    with routed(model, with_inputs_swapped):
         return task.eval_loss(model, batches)

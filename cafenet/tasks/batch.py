@@ -16,6 +16,7 @@ _MOST_SCALE_RATIO = 8
 _DARKEST = 16
 _LEAST_VALUES = 256
 _COMPARED_LABELS = 64
+_COMPARED_COLUMNS = 16
 
 Batch = Any
 Model = Callable[..., Any]
@@ -68,24 +69,32 @@ def upcast(tree: Any) -> Any:
 def label_variety(batches: Sequence[Batch]) -> float | None:
     """How much the labels differ within a batch, as a share of how much they differ in all.
 
-    It is about 1 for shuffled data, and near 0 for sorted data. It is None unless each example
-    has one label, and some of them differ.
+    It is about 1 for shuffled data, and near 0 for sorted data. Of rows of real numbers, the column
+    that varies least counts. It is None for other labels, or if all are the same.
     """
-    parts = list(map(labels_of, batches))
-    if not all(torch.is_tensor(each) and each.ndim and each.numel() == len(each) for each in parts):
+    tables = [_label_table(labels_of(each)) for each in batches]
+    if not (tables := [t for t in tables if len(t) > 1 and t.shape[1:] == tables[0].shape[1:]]):
         return None
-    parts = [
-        each.flatten()[:: len(each) // _COMPARED_LABELS + 1] for each in parts if len(each) > 1
-    ]
 
-    def difference(labels: torch.Tensor) -> float:
+    def difference(labels: torch.Tensor) -> torch.Tensor:
         if labels.is_floating_point():
-            return float(labels.float().var())
+            return labels.float().var(dim=0)
         counts = labels.long().unique(return_counts=True)[1]
-        return 1 - int((counts * (counts - 1)).sum()) / (len(labels) * (len(labels) - 1))
+        return 1 - (counts * (counts - 1)).sum()[None] / (len(labels) * (len(labels) - 1))
 
-    overall = difference(torch.cat(parts).cpu()) if parts else 0
-    return sum(difference(each.cpu()) for each in parts) / len(parts) / overall if overall else None
+    overall, within = difference(torch.cat(tables)), torch.stack(list(map(difference, tables)))
+    return min((within.mean(dim=0) / overall)[overall > 0].tolist(), default=None)
+
+
+def _label_table(labels: Any) -> torch.Tensor:
+    """A few rows and columns, or none."""
+    if not (torch.is_tensor(labels) and labels.ndim and labels.numel()):
+        return torch.zeros(0, 0)
+    if labels.numel() > len(labels) and not (labels.ndim == 2 and labels.is_floating_point()):
+        return torch.zeros(0, 0)
+    table = labels.to_dense().reshape(len(labels), -1)
+    # Among many columns of a few rows, one would look sorted by chance.
+    return table[:: len(table) // _COMPARED_LABELS + 1, : min(len(table), _COMPARED_COLUMNS)].cpu()
 
 
 def is_mixable(batch: Batch) -> bool:

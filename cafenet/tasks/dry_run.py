@@ -4,11 +4,11 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
-from itertools import cycle, islice
+from itertools import islice
 from statistics import fmean
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -28,14 +28,13 @@ from cafenet.tasks.batch import (
 from cafenet.tasks.calls import Caller, guarded
 from cafenet.tasks.data_file import UserData
 from cafenet.tasks.loader import Loader, is_past
+from cafenet.tasks.metric_checks import Ranks, check_evaluate, check_finite, is_higher_better
 from cafenet.tasks.metrics import Evaluator
 from cafenet.tasks.output_inference import (
     DRAWS,
     failing_on,
     finite_loss,
     fitted_caller,
-    not_finite,
-    with_prediction,
 )
 from cafenet.tasks.outputs import Outputs, arrays_in, class_dims, fitting_index
 from cafenet.tasks.task import Calibration, Task
@@ -45,19 +44,7 @@ from supernet.tracing.tracer import BATCH
 
 _BATCHES_TRIED_IN_A_HURRY = 4
 _LEAST_READING_SECONDS = 0.5
-_STEPS_TO_LEARN_BY_HEART = 100
-_LEARNING_RATE = 1e-3
-_DAMAGES_TRIED = 8
 _HALVES = (torch.float16, torch.bfloat16)
-
-T = TypeVar("T")
-
-
-class Ranks(Protocol):
-    @property
-    def size(self) -> int: ...
-
-    def gathered(self, own: T) -> list[T]: ...
 
 
 def dry_run(
@@ -117,10 +104,11 @@ def dry_run(
         task, metric = _timed_metric(task, working_copy(model, train.device, widened=False))
         metric = ranks.gathered(metric)[0]
         if is_trained:
-            _check_finite(task, metric)
+            check_finite(task, metric)
             task = replace(task, original_metric=metric)
-        _check_evaluate_uses_its_model(task, metric)
-    task = _directed(task, ranks)
+        check_evaluate(task, metric)
+    if task.has_own_metric:
+        task = replace(task, higher_is_better=is_higher_better(task, ranks))
     task.eval_mode(own)
     return task
 
@@ -305,125 +293,6 @@ def _warn_of_idle_heads(model: nn.Module, example: Inputs) -> None:
             "latency leave out its head. Put typical images first, or budget the parameters.",
             stacklevel=2,
         )
-
-
-# The metric
-
-
-@torch.no_grad()
-def _check_finite(task: Task, metric: float) -> None:
-    if not math.isfinite(metric):
-        raise not_finite("The original's metric on `val`", metric, "val", task.val)
-    # An argmax would hide it.
-    if not (task.evaluator.evaluate or is_finite(first := upcast(task.val.first))):
-        result = task.caller.result(task.caller.metric_mode(task.model), first)
-        if any(each.isnan().any() for each in arrays_in(result)):
-            raise not_finite("The original's output on `val`", math.nan, "val", [first])
-
-
-def _directed(task: Task, ranks: Ranks) -> Task:
-    """Which way the metric goes as the answers get worse. If nothing shows it, it falls."""
-    if not task.has_own_metric:
-        return task
-    own = task.evaluator.evaluate or task.evaluator.metric
-    higher = getattr(own, "higher_is_better", None)
-    if higher is None and task.outputs.kind != "values":
-        higher = ranks.gathered(_prefers_right_answers(task))[0]
-    if higher is None and task.original_metric is not None:
-        higher = _falls_with_damage(task, task.original_metric, ranks)
-    if higher is None and task.outputs.kind == "values":
-        higher = ranks.gathered(_prefers_right_answers(task))[0]
-    if higher is None and task.original_metric is None:
-        higher = _rises_with_learning(task, ranks)
-    return replace(task, higher_is_better=higher is None or bool(higher))
-
-
-@torch.no_grad()
-def _prefers_right_answers(task: Task) -> bool | None:
-    """Whether a metric of outputs rates the labels themselves above wrong answers."""
-    outputs, batch = task.outputs, upcast(task.val.first)
-    if task.evaluator.evaluate or (labels := outputs.labels(batch)) is None:
-        return None
-    # It may fail on so few examples, or on labels that are nothing like the outputs.
-    with suppress(Exception), seeded(0), warnings.catch_warnings(action="ignore"):
-        result = task.caller.result(task.caller.metric_mode(task.model), batch)
-        real = outputs.prediction(result)
-        if outputs.class_dim is None:
-            right = labels.reshape(real.shape).to(real.dtype)
-            right = 8 * right - 4 if outputs.kind == "binary" else right
-            answers = [right, -right - 1]
-        else:
-            classes, own = real.shape[outputs.class_dim], labels.unsqueeze(outputs.class_dim)
-            answers = [
-                torch.zeros_like(real).scatter(outputs.class_dim, each % classes, 8.0)
-                for each in (own, own + 1)
-            ]
-            if real.min() >= 0:
-                answers = [each.softmax(outputs.class_dim) for each in answers]
-        good, bad = (
-            float(task.evaluator.of([(with_prediction(result, real, each), batch)]))
-            for each in answers
-        )
-        return good > bad if good > bad or good < bad else None
-    return None
-
-
-def _falls_with_damage(task: Task, original: float, ranks: Ranks) -> bool | None:
-    """Several are tried, since a model that always says yes still has a perfect recall."""
-    for seed in range(_DAMAGES_TRIED):
-        wreck, value = task.damaged(seed), math.nan
-        if ranks.gathered(wreck is None)[0]:
-            return None
-        with suppress(InputError):  # A detector that finds nothing may have no mAP.
-            value = task.evaluate(task.model if wreck is None else wreck)
-        if (value := ranks.gathered(value)[0]) != original:
-            return None if math.isnan(value) else value < original
-    if original:
-        raise _unmoved(task, original, "with shuffled weights")
-    return None
-
-
-def _rises_with_learning(task: Task, ranks: Ranks) -> bool | None:
-    """New weights have nothing to lose, so a copy learns a few batches of `val` by heart."""
-    model, batches = copied(task.model), upcast(list(islice(task.val, _BATCHES_TRIED_IN_A_HURRY)))
-    optimizer, values = torch.optim.Adam(model.parameters(), _LEARNING_RATE), [math.nan] * 2
-    # The batches of `val` need not suit the loss.
-    with suppress(Exception), seeded(0), torch.enable_grad():
-        before = task.metric_on(model.eval(), batches)
-        for batch in islice(cycle(batches), _STEPS_TO_LEARN_BY_HEART):
-            task.forward(model.train(), batch).loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        task.with_calibration(batches).recalibrate(model)
-        values = [before, task.metric_on(model.eval(), batches)]
-    before, after = ranks.gathered(values)[0]
-    # A function of the outputs has also rated right and wrong answers alike.
-    if before == after != 0 and task.outputs.kind != "values" and not task.evaluator.evaluate:
-        raise _unmoved(task, before, "that has learnt the answers")
-    return after > before if after > before or after < before else None
-
-
-class _Unusable(nn.Linear):
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError
-
-
-def _check_evaluate_uses_its_model(task: Task, original: float) -> None:
-    """Damage shows this too, but only if the model has learnt something."""
-    if task.evaluator.evaluate:
-        value = None
-        with suppress(InputError), seeded(0):
-            value = task.evaluate(_Unusable(1, 1, device=task.train.device))
-        if value == original:
-            raise _unmoved(task, original, "that cannot be called")
-
-
-def _unmoved(task: Task, value: float, how: str) -> InputError:
-    what = "evaluate(model, batches)" if task.evaluator.evaluate else "metric(outputs, labels)"
-    return InputError(
-        f"{what} gives {value:.4g} for the original, and also for a model {how}. It must measure "
-        "what it is given, and not a model from an enclosing scope."
-    )
 
 
 # Stored runs

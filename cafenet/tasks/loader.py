@@ -416,11 +416,10 @@ class Loader:
 
     @property
     def _is_sequential(self) -> bool:
-        is_batched = getattr(self.source, "batch_size", None) or not datasets.is_indexable(
-            self.source
-        )
-        return bool(is_batched) and isinstance(
-            getattr(self.source, "sampler", 0), SequentialSampler
+        source = self.source
+        has_batch_sampler = datasets.is_indexable(source) and not source.batch_size
+        return (
+            isinstance(getattr(source, "sampler", 0), SequentialSampler) and not has_batch_sampler
         )
 
     @property
@@ -442,7 +441,7 @@ class Loader:
         self._start(seed, epoch)
         with seeded(seed, epoch, "start"):
             batches = iter(source)
-        seeds_each, own = seeds_each and not self.is_sharded, self._copier
+        seeds_each = seeds_each and not self.is_sharded
         for index in count():
             with seeded(seed, epoch, index) if seeds_each or not index else nullcontext():
                 batch = next(batches, _END)
@@ -456,15 +455,14 @@ class Loader:
             # Batch norm cannot train on a last batch of one, which the user did not ask for.
             is_single = self._drops_single and index and Inputs.of([batch]).batch_size() == 1
             if not (is_single and self.source.batch_size > 1):
-                yield own(batch)
+                yield self._unshared(batch)
 
-    @property
-    def _copier(self) -> Any:
+    def _unshared(self, batch: Batch) -> Batch:
         """A fast loader may refill the same tensors for each batch."""
         source = self.source
         is_collated = type(source) is DataLoader and source.collate_fn is default_collate
         is_fresh = self.is_sharded or is_collated or isinstance(source, list | tuple)
-        return (lambda batch: batch) if is_fresh else cloned
+        return batch if is_fresh else cloned(batch)
 
     def _ended(self, batches: Iterator[Batch], deadline: float | None = None) -> Iterator[Batch]:
         """A loader that goes round and round is ended at the length that it states, or refused."""
@@ -484,7 +482,7 @@ class Loader:
         """These batches of an unshuffled source, without reading those between them."""
         source = self.source
         if isinstance(source, Sequence):
-            yield from (self._moved(self._copier(source[number])) for number in numbers)
+            yield from (self._moved(self._unshared(source[number])) for number in numbers)
             return
         self._start(seed, 0)
         indices, size = range(len(source.dataset)), source.batch_size
@@ -494,7 +492,7 @@ class Loader:
         for number in numbers:
             with seeded(seed, 0, number):
                 batch = next(batches)
-            yield self._moved(self._copier(batch))
+            yield self._moved(self._unshared(batch))
 
     def _moved(self, batch: Batch) -> Batch:
         return map_tensors(partial(sent, device=self.device), batch)

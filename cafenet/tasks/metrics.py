@@ -97,7 +97,7 @@ class Evaluator:
         for result, batch in answers:
             scores = self._prediction(result)
             counted = outputs.counted(scores, batch)
-            right = (scores.argmax(dim=1) == labels_of(batch)) & counted
+            right = (scores.argmax(dim=1) == labels_of(batch)) & counted & ~scores.isnan().any(1)
             counts.append(torch.stack([right, counted]).sum(dim=1))
         right_count, total = torch.stack(counts).sum(dim=0).tolist()
         return 100 * right_count / total if total else math.nan
@@ -106,13 +106,11 @@ class Evaluator:
         metric = self._own
         parts = list(filter(is_stateful, metric.modules())) if isinstance(metric, nn.Module) else []
         # A user's own `update` is written for the model's outputs as they are.
-        is_library = {each.update.__module__.partition(".")[0] for each in parts} == {
-            "torchmetrics"
-        }
+        packages = {each.update.__module__.partition(".")[0] for each in parts}
         metric.reset()
         for result, batch in answers:
             prediction, labels = upcast(self._prediction(result)), labels_of(batch)
-            if is_library and torch.is_tensor(labels):
+            if packages == {"torchmetrics"} and torch.is_tensor(labels):
                 prediction, labels = self._as_documented(parts, prediction, batch)
             metric.update(prediction, labels)
         return metric.compute()
@@ -131,10 +129,8 @@ class Evaluator:
                 prediction = prediction.sigmoid()
             is_column = prediction.shape == (*labels.shape, 1)
             return prediction[..., 0] if is_column else prediction, labels
-        counted, scores = (
-            outputs.counted(prediction, batch),
-            prediction.movedim(outputs.class_dim, -1),
-        )
+        counted = outputs.counted(prediction, batch)
+        scores = prediction.movedim(outputs.class_dim, -1)
         if outputs.shift:
             scores, labels, counted = scores[..., :-1, :], labels[..., 1:], counted[..., :-1]
         ignored = {getattr(each, "ignore_index", None) for each in parts}

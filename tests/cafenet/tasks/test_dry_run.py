@@ -256,3 +256,25 @@ def test_a_nan_is_blamed_on_the_data_unless_the_model_fills_it_in(split):
         task_of(model, **data)
     model.register_forward_pre_hook(lambda _, args: args[0].nan_to_num())
     assert task_of(model, **data).original_metric >= 0
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("reads_its_own_set", [False, True])
+def test_a_model_with_little_to_lose_still_shows_the_direction(sign, reads_its_own_set):
+    train = [(inputs, inputs[:, :1]) for inputs in torch.randn(8, 16, 8)]
+
+    def error(model, batches):
+        batches = train if reads_its_own_set else batches
+        return sign * sum(F.l1_loss(model(inputs), labels) for inputs, labels in batches)
+
+    task = task_of(mlp(8, 16, 1), train, loss=F.mse_loss, evaluate=error)
+    assert task.higher_is_better == (sign < 0)
+
+
+def test_rows_of_targets_are_mixed_if_a_column_is_sorted():
+    inputs = torch.randn(256, 8)
+    for rows, is_sorted in ((inputs, False), (inputs[inputs[:, 1].argsort()], True)):
+        train = [(each, each[:, :3]) for each in rows.split(16)]
+        task = task_of(mlp(8, 16, 3), train, loss=F.mse_loss)
+        assert task.calibrator.is_sorted == is_sorted
+        assert next(task.training_batches(0, 0, (0, 1)))[1][:, 1].std() > 0.5

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from cafenet.engine.trainer import Trainer
 from cafenet.methods.fine_tuning import ToBudget
 from cafenet.methods.pruning import Pruning
-from cafenet.methods.safeguards import has_improved
+from cafenet.methods.safeguards import has_collapsed, has_improved
 from tests.cafenet.tasks.support import task_of
 from tests.support import blobs, mlp, shrink
 
@@ -98,3 +98,15 @@ def test_a_time_limit_shortens_the_judging_of_a_slow_stream(trained):
     read.clear()
     assert not has_improved(task, trained, mlp(8, 64, 3))
     assert len(read) < 5
+
+
+def test_embeddings_that_are_all_alike_have_collapsed(trained):
+    def contrastive(model, batch):
+        first, second = (F.normalize(model(view)) for view in batch)
+        return F.cross_entropy(10 * first @ second.T, torch.arange(len(first)))
+
+    views = [(inputs, inputs + 0.01) for inputs, _ in TRAIN]
+    task, constant = task_of(trained, views, batch_loss=contrastive), mlp(8, 64, 3)
+    constant[0].weight.data.zero_()
+    assert has_collapsed(task, trained, constant)
+    assert not has_collapsed(task, trained, trained)
