@@ -1,7 +1,7 @@
 """The public functions. The command line calls the same functions."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,7 @@ def shrink(
     train: Any,
     val: Any,
     *,
-    budget: str | float | None = None,
+    budget: str | float | Sequence[str | float] | None = None,
     max_drop: float | None = None,
     epochs: int | None = None,
     time_limit: float | str | None = None,
@@ -70,7 +70,8 @@ def shrink(
         train: A DataLoader or other re-iterable of batches, or a Dataset. All choices use it.
         val: Like `train`. It gives the metric, which only `max_drop` chooses by.
         budget: Multiply-adds per example ("30M"), a share of the model's ("50%"), or limits by
-            name ("flops=50%,params=200k,latency=2ms").
+            name ("flops=50%,params=200k,latency=2ms"). A list gives several sizes, each cut from
+            the one before it.
         max_drop: The most that the metric may fall, in its own units. The result is the smallest
             model that stays within it, and goes no lower than `budget` if that is given too.
         epochs: Passes over `train`; 5 by default. With 0, it is read only to choose and to refit.
@@ -255,7 +256,8 @@ def load(
     Args:
         run: A run folder, or a safetensors export.
         model: The original module or its factory, where the class is your own. Left unchanged.
-        network: "searched" (the first result), "uniform", or a name such as "front-3".
+        network: "searched" (the first result), "uniform", a size such as "25%", or a name such
+            as "front-3".
     """
     path = user_path(run)
     return load_network(

@@ -13,7 +13,7 @@ from cafenet.errors import InputError
 from cafenet.exporting.export import Export, Exportable, export_network
 from cafenet.files import user_path
 from cafenet.report.summary import as_html, as_text
-from cafenet.runs.result import ResultFile
+from cafenet.runs.result import Comparison, ResultFile
 
 
 @dataclass
@@ -46,6 +46,10 @@ class Measured:
     def model(self) -> nn.Module:
         return self._network().network
 
+    def export(self, path: str | os.PathLike[str], **options: Any) -> Export:
+        """As `Result.export`, for this network."""
+        return export_network(self._network(), user_path(path), **options)
+
 
 class Result(dict[str, Any]):
     """The `original`, `small` and `uniform` networks, and as a dict the contents of `result.json`.
@@ -57,8 +61,14 @@ class Result(dict[str, Any]):
     def __init__(self, record: ResultFile, load: Callable[[str], Exportable]) -> None:
         super().__init__(copy.deepcopy(record.contents()))
         self._record, self._networks = record, _Networks(load)
-        self.original, self.small = self._measured("base"), self._measured("searched")
-        self.uniform = self._measured("uniform") if record.uniform else None
+        self.original = self._measured(record, "base", "base")
+        self.sizes = [
+            self._measured(each, "searched", "searched" if each is record else each.name)
+            for each in record.sizes
+        ]
+        """From the largest down to `small`."""
+        self.small = self.sizes[-1]
+        self.uniform = self._measured(record, "uniform", "uniform") if record.uniform else None
         self.curve = [point.model_dump() for point in record.curve]
         self.stopped_by: str = record.stopped_by
 
@@ -74,12 +84,12 @@ class Result(dict[str, Any]):
 
         Args:
             path: Its ending chooses the format: .onnx, .pt2 or .safetensors.
-            network: "searched" for the small model, "uniform" for the baseline, or the name of a
-                network that was retrained later.
+            network: "searched" for the small model, "uniform" for the baseline, a size such as
+                "25%", or the name of a network that was retrained later.
             example: Inputs to trace in place of those of the training: a tensor, a tuple of
                 arguments or a dict of keyword arguments.
         """
-        network = "searched" if network == self._record.name else network
+        network = "searched" if network in (self._record.name, self._record.size) else network
         known = ["searched", *(["uniform"] if self.uniform else []), *self._record.others]
         if network not in known:
             way_out = ' A "uniform" one needs baseline=True.' if network == "uniform" else ""
@@ -95,8 +105,8 @@ class Result(dict[str, Any]):
     def _repr_html_(self) -> str:
         return as_html(self._record)
 
-    def _measured(self, role: str) -> Measured:
-        record, own = self._record, self._record.networks[role]
+    def _measured(self, record: Comparison, role: str, name: str) -> Measured:
+        own = record.networks[role]
         return Measured(
             getattr(own, record.judged_by) if own.val_metric is None else own.val_metric,
             own.flops,
@@ -104,5 +114,5 @@ class Result(dict[str, Any]):
             record.latency_ms[role],
             dict(own.widths),
             tuple(own.input_shape),
-            partial(self._networks.get, role),
+            partial(self._networks.get, name),
         )

@@ -41,19 +41,19 @@ OwnData = Annotated[
     str | None, _option(f"{_IMAGES} Or file.py:function, which returns your loaders.")
 ]
 Dimensions = Annotated[str | None, _option("What may be cut: any of width,heads,depth,resolution.")]
-Budget = Annotated[
-    str | None,
-    _option(
-        "Multiply-adds per image (30M), a share of the model's (50%), or limits by name "
-        "(flops=50%,params=200k,latency=2ms)."
-    ),
-]
+_BUDGETS = (
+    "Multiply-adds per example (30M), a share of the model's (50%), or limits by name "
+    "(flops=50%,params=200k,latency=2ms)."
+)
+Budget = Annotated[str | None, _option(_BUDGETS)]
 Profile = Annotated[str | None, _option("For a latency budget: a file from `cafenet profile`.")]
 Source = Annotated[str | None, typer.Argument(help="A recipe, or a run folder.")]
 Out = Annotated[Path | None, _option("The run folder. The same command continues it.")]
 Seed = Annotated[int | None, _option("Decides all splits, weights and draws.")]
 Set = Annotated[list[str] | None, _option("KEY=VALUE of any recipe key. May repeat.", "--set")]
-Network = Annotated[str, typer.Option(help="searched, uniform, or a name such as front-3.")]
+Network = Annotated[
+    str, typer.Option(help="searched, uniform, a size such as 25%, or a name such as front-3.")
+]
 
 
 def _actions() -> Any:
@@ -73,7 +73,7 @@ def shrink(
         str | None, _option("A state dict file, a finished run, or 'pretrained' for the hub's.")
     ] = None,
     data: OwnData = None,
-    budget: Budget = None,
+    budget: Annotated[list[str] | None, _option(f"{_BUDGETS} Repeat it for several sizes.")] = None,
     max_drop: Annotated[
         float | None, _option("The most that the metric may fall, in its own units.")
     ] = None,
@@ -99,7 +99,13 @@ def shrink(
         "latency.profile": profile,
     }
     given = actions.overrides(
-        assignments, model=model, weights=weights, data=data, budget=budget, seed=seed, **settings
+        assignments,
+        model=model,
+        weights=weights,
+        data=data,
+        budget=budget or None,
+        seed=seed,
+        **settings,
     )
     actions.shrink(given, out, baseline, export or [])
 

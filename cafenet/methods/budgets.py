@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import PurePath
 from statistics import median
 from typing import Any
@@ -14,7 +14,7 @@ from cafenet.engine.latency import Profile, Stopwatch
 from cafenet.engine.writer import RunWriter
 from cafenet.errors import InputError, as_input_error
 from cafenet.methods.replay import Record, ReplayLog
-from cafenet.recipes.schema import Recipe
+from cafenet.recipes.schema import Budget, Recipe
 from cafenet.runs.folder import TIMINGS
 from cafenet.tasks.batch import upcast
 from flops.budget import format_costs, parse_budget
@@ -70,13 +70,15 @@ def cost_models(net: Supernet, profile: Profile | None) -> dict[str, CostModel]:
     return {**net.cost_models, **({"latency": profile.predictor()} if profile else {})}
 
 
-def resolve_budget(net: Supernet, recipe: Recipe, profile: Profile | None) -> Constraints:
+def resolve_budget(
+    net: Supernet, budget: Budget, recipe: Recipe, profile: Profile | None
+) -> Constraints:
     """Also pins the groups of `net` that `profile` did not time, so that they stay whole."""
     net.pin(profile.untimed if profile else ())
     unlimited, base_ms = Constraints(cost_models(net, profile)), profile.base_ms if profile else 0
     try:
         space = net.space(recipe.space.min_ratio)
-        return space.resolve(recipe.budget or "100%", unlimited, recipe.model, base_ms)
+        return space.resolve(budget, unlimited, recipe.model, base_ms)
     except BudgetOutOfReach as error:
         lower = "Lower it. Only `run` makes layers wider, by space.widen."
         way_out = (
@@ -87,9 +89,13 @@ def resolve_budget(net: Supernet, recipe: Recipe, profile: Profile | None) -> Co
 
 def reachable(
     net: Supernet, example: Inputs, recipe: Recipe, profile: Profile | None
-) -> tuple[Constraints, ConfigShapes | None]:
-    """Without a budget, a descent may go as far down as the FLOPs can."""
-    constraints, shapes = resolve_budget(net, recipe, profile), None
+) -> tuple[dict[str, Constraints], ConfigShapes | None]:
+    """Each budget's limits, by its name, from the largest down.
+
+    Without a budget, a descent may go as far down as the FLOPs can.
+    """
+    sizes, shapes = _ordered(net, recipe, profile), None
+    constraints = sizes[next(reversed(sizes))]
     space = net.space(recipe.space.min_ratio)
     least = space.reach(constraints)[0]
     if recipe.space.fit_config:
@@ -97,22 +103,40 @@ def reachable(
             shapes = ConfigShapes(net, example, space.min_ratio)
         least = constraints.costs(space.ordered(shapes.least))
     if recipe.budget is None:
-        return constraints.within({"flops": max(1, least["flops"])}), shapes
+        return {"": constraints.within({"flops": max(1, least["flops"])})}, shapes
     if any(least[name] > limit for name, limit in constraints.limits.items()):
         smallest = format_costs({name: least[name] for name in constraints.limits})
         raise InputError(
             f"The smallest model that this config can state has {smallest}. Raise the budget, or "
             "unset space.fit_config."
         )
-    return constraints, shapes
+    return sizes, shapes
+
+
+def _ordered(net: Supernet, recipe: Recipe, profile: Profile | None) -> dict[str, Constraints]:
+    sizes = [
+        (str(each).strip(), resolve_budget(net, each, recipe, profile)) for each in recipe.budgets
+    ]
+    sizes.sort(key=lambda size: list(size[1].limits.values()), reverse=True)
+    for (name, larger), (other, smaller) in pairwise(sizes):
+        if larger.limits == smaller.limits:
+            raise InputError(f"The budgets {name} and {other} are the same. Give each size once.")
+        if any(limit > larger.limits[key] for key, limit in smaller.limits.items()):
+            raise InputError(
+                f"Neither of the budgets {name} and {other} lies within the other, so neither size "
+                "can be cut from the other. Give them in two calls."
+            )
+    return dict(sizes)
 
 
 def summary_of(net: Supernet, widths: Mapping[str, int]) -> dict[str, Any]:
     return {"widths": dict(widths), "flops": net.flops(widths), "params": net.params(widths)}
 
 
-def budget_identity(budget: str | float, base: Mapping[str, Any]) -> dict[str, Any]:
+def budget_identity(budget: Budget | list[Budget], base: Mapping[str, Any]) -> Any:
     """By which a run knows its budget. A latency is as typed, since its milliseconds vary."""
+    if isinstance(budget, list):
+        return sorted(map(str, budget))  # As typed, since the sizes' files have these names.
     return {
         name: each.limit(base[name]) if name in base else str(each)
         for name, each in parse_budget(budget).items()

@@ -15,6 +15,7 @@ from cafenet.tasks.batch import bytes_in, upcast
 from cafenet.tasks.dry_run import working_copy
 from cafenet.tasks.images.loaders import ImageLoaders
 from cafenet.tasks.task import Task
+from flops.budget import parse_budget
 from supernet.network import Supernet
 
 
@@ -22,6 +23,13 @@ def check_aim(request: Request, baseline: bool) -> None:
     recipe = request.recipe()
     if recipe.budget is None and recipe.shrink.max_drop is None:
         raise InputError('Give a budget, such as budget="50%", or a max_drop, such as 1.0.')
+    if recipe.budgets[1:] and recipe.shrink.max_drop is not None:
+        raise InputError("max_drop finds one size, so it takes one budget at most.")
+    if len({tuple(parse_budget(each)) for each in recipe.budgets}) > 1:
+        raise InputError(
+            f"The budgets {recipe.budgets} cannot be ordered, since they limit different costs. "
+            "Let each name the same ones."
+        )
     if recipe.space.fit_config and (baseline or recipe.shrink.allocation == "uniform"):
         raise InputError(
             "No config states a uniformly scaled model, so space.fit_config excludes `baseline` "

@@ -60,7 +60,8 @@ class Context:
     calls: list[Inputs]
     """A few more, on which exports are traced."""
     card: ModelCard
-    constraints: Constraints
+    sizes: dict[str, Constraints]
+    """The limits of each budget, by its name, from the largest down."""
     profile: Profile | None
     config_shapes: ConfigShapes | None
     runtime: Runtime
@@ -74,6 +75,11 @@ class Context:
         return self.sources.images or OwnLoaders(
             self.task.train, self.sources.held_out, self.recipe
         )
+
+    @property
+    def constraints(self) -> Constraints:
+        """Of the smallest size."""
+        return self.sizes[next(reversed(self.sizes))]
 
     @property
     def space(self) -> SearchSpace:
@@ -124,19 +130,19 @@ def open_context(
             # Checked again under the lock; now, so that no profile is measured in vain.
             writer.read(lambda folder: refuse_other_run(folder, manifest))
         of_timing = _tried_timing(model, example, recipe)
-        stored, budget = folder.path / PROFILE if folder else None, recipe.budget or "100%"
+        stored, budget = folder.path / PROFILE if folder else None, recipe.budgets[0]
         profile = ranks.from_leader(
             lambda: find_profile(stored, budget, recipe.latency, net, upcast(example), progress)
         )
-        constraints, config_shapes = reachable(net, upcast(example), recipe, profile)
-        closing = max(timing_seconds(bool(profile)), 2 * of_timing)
+        sizes, config_shapes = reachable(net, upcast(example), recipe, profile)
+        closing = max(timing_seconds(bool(profile)), (1 + len(sizes)) * of_timing)
         deadline = _deadline(recipe, started, closing, bool(request.manifest), runtime)
 
         inputs = (task.inputs(task.model, batch) for batch in task.calibration)
         examples = example_calls(example, inputs)
         if writer:
             manifest |= card.model_dump(include={"input", "classes"}) | {
-                "budget": constraints.limits if recipe.budget else {},
+                "budget": sizes[next(reversed(sizes))].limits if recipe.budget else {},
                 "hardware": str(runtime.hardware),
                 "baseline": baseline or request.manifest.get("baseline", False),
             }
@@ -155,7 +161,7 @@ def open_context(
             example=example,
             calls=examples,
             card=card,
-            constraints=constraints,
+            sizes=sizes,
             profile=profile,
             config_shapes=config_shapes,
             runtime=runtime,

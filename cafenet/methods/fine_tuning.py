@@ -22,12 +22,31 @@ from supernet.layout import Cut
 from supernet.network import Supernet
 
 
+@dataclass(frozen=True)
 class FineTuner:
     """Trains what is left of the original, which is its teacher."""
 
-    def __init__(self, context: Context) -> None:
-        self._context, net = context, context.runtime.hardware.place(context.net)
-        self._teacher = Teacher(net.model, context.task, context.recipe.shrink, net)
+    context: Context
+    teacher: Teacher
+    kept: float
+    """The share of the original's cost that the budget keeps."""
+    share: float = 1.0
+    """Of the epochs."""
+    size: int = 0
+
+    @classmethod
+    def of(cls, context: Context) -> "FineTuner":
+        net = context.runtime.hardware.place(context.net)
+        teacher = Teacher(net.model, context.task, context.recipe.shrink, net)
+        return cls(context, teacher, kept_share(net, context.constraints))
+
+    def for_size(self, index: int, count: int, constraints: Constraints) -> "FineTuner":
+        """Each size gets whole epochs if there are enough, so that it sees all of the data."""
+        epochs = self.context.recipe.shrink.epochs
+        share = (epochs + index) // count / epochs if epochs >= count else 1 / count
+        return replace(
+            self, kept=kept_share(self.context.net, constraints), share=share, size=index
+        )
 
     def trainer(
         self,
@@ -37,8 +56,8 @@ class FineTuner:
         writer: RunWriter | None,
         *seed_parts: int,
     ) -> Trainer:
-        context, settings, original = self._context, self._context.recipe.shrink, self._context.net
-        kept = kept_share(original, context.constraints)
+        context, settings, original = self.context, self.context.recipe.shrink, self.context.net
+        kept, seed_parts = self.kept, (*seed_parts, self.size) if self.size else seed_parts
         if context.task.train.serves_once:
             settings = settings.model_copy(update={"epochs": 1})
         return Trainer(
@@ -50,17 +69,17 @@ class FineTuner:
             context.runtime,
             writer,
             new_optimizer(settings, original, kept, context.sources.own.optimizer),
-            new_schedule,
+            lambda steps: new_schedule(max(1, round(steps * self.share))),
             settings.epochs_without_dropout,
         )
 
     def step(self, net: Supernet) -> Step:
-        return self._teacher.step(net.model, net)
+        return self.teacher.step(net.model, net)
 
     def finish(self, trainer: Trainer, net: Supernet) -> None:
         trainer.train(self.step(net))
         trainer.recalibrate_batch_norm(net.model)
-        self._context.runtime.ranks.share(net)
+        self.context.runtime.ranks.share(net)
 
 
 @dataclass
@@ -90,7 +109,7 @@ class ToBudget:
 
     def train(self, net: Supernet, stage: Stage) -> None:
         if self.tuner and self._trainer:
-            progress = (stage.number - 1) / max(1, len(self.stages) - 1)
+            progress = (stage.number - self.stages[0].number) / max(1, len(self.stages) - 1)
             length, share = self._trainer.schedule.length, self.context.recipe.shrink.cutting_share
             until = min(round(progress * share * length), length - 1)
             self._trainer.train(self.tuner.step(net), until)

@@ -47,7 +47,7 @@ class FurtherSearch:
             raise InputError("Greedy slimming finds no front. Set another search.strategy.")
         identity = {
             "front": is_front,
-            "budget": list(map(str, parse_budget(recipe.budget or "100%").values()))
+            "budget": list(map(str, parse_budget(recipe.budgets[0]).values()))
             if "budget" in settings
             else None,
             "search": recipe.search.model_dump(),
@@ -86,7 +86,7 @@ class FurtherSearch:
 def _label(recipe: Recipe) -> str:
     """`flops=30%,params=200k` -> flops-30pct_params-200k."""
     labels = []
-    for quantity, budget in parse_budget(recipe.budget or "100%").items():
+    for quantity, budget in parse_budget(recipe.budgets[0]).items():
         amount = str(budget).partition("=")[2].replace("%", "pct")
         if not budget.relative and quantity != "latency":
             amount = re.sub(r"\.?0+(?=[kMGT])", "", format_count(budget.limit(1)))

@@ -77,12 +77,12 @@ class Pipeline:
         if further.networks:
             return further.finish(further.networks)
         recipe, net, progress = further.recipe, context.net, context.runtime.progress
-        stored, budget = self.writer.path / further.home / PROFILE, recipe.budget or "100%"
+        stored, budget = self.writer.path / further.home / PROFILE, recipe.budgets[0]
         profile = None if any(key.startswith("latency.") for key in settings) else context.profile
         profile = profile or context.runtime.ranks.from_leader(
             lambda: find_profile(stored, budget, recipe.latency, net, context.example, progress)
         )
-        constraints = resolve_budget(net, recipe, profile)
+        constraints = resolve_budget(net, budget, recipe, profile)
         if "budget" not in settings:
             widest = context.space.reach(constraints)[1]
             constraints = constraints.within({name: widest[name] for name in constraints.limits})

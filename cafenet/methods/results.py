@@ -1,6 +1,6 @@
 """From finished networks to `result.json`, for `run` and `shrink` alike."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
@@ -16,6 +16,7 @@ from cafenet.engine.latency import (
 )
 from cafenet.methods.budgets import summary_of
 from cafenet.methods.context import Context, timing_seconds
+from cafenet.recipes.schema import Target
 from cafenet.runs.card import ModelCard, input_shape
 from cafenet.runs.folder import CANDIDATES, METRICS, REPORT, RESULT, RunFolder, search_home
 from cafenet.runs.result import Comparison, Measurement, ResultFile, Scores, read_result
@@ -49,22 +50,35 @@ def save_network(context: Context, name: str, network: Network) -> None:
         context.writer.save_network(name, network.model, network.card(context), context.calls)
 
 
-def compare(
-    context: Context,
-    networks: Mapping[str, Network],
-    constraints: Constraints,
-    profile: Profile | None,
-) -> Comparison:
-    """Times the `networks`, by role, and says what the searched one uses of the limits."""
-    recipe, task, groups = context.recipe, context.task, context.net.groups
-    local = profile if profile and profile.is_of_this_machine() else None
-    target = local.target if local else resolve_target(recipe.latency)
+def latencies(
+    context: Context, networks: Mapping[str, Network], profile: Profile | None
+) -> dict[str, float]:
+    """In milliseconds. They take turns, so that noise hits all alike."""
+    target = _target(context, profile)
 
     def timed() -> list[float]:
         passes = [prepare(each.model, each.example(context), target) for each in networks.values()]
         return time_in_turn(passes, target, timing_seconds(bool(profile)))
 
-    times = dict(zip(networks, context.runtime.ranks.from_leader(timed), strict=True))
+    return dict(zip(networks, context.runtime.ranks.from_leader(timed), strict=True))
+
+
+def _target(context: Context, profile: Profile | None) -> Target:
+    is_local = profile and profile.is_of_this_machine()
+    return profile.target if profile and is_local else resolve_target(context.recipe.latency)
+
+
+def compare(
+    context: Context,
+    timed: Mapping[str, tuple[Network, float]],
+    constraints: Constraints,
+    profile: Profile | None,
+) -> Comparison:
+    """Of the networks and their latencies, by role. It says what is used of the limits."""
+    recipe, task, groups = context.recipe, context.task, context.net.groups
+    local = profile if profile and profile.is_of_this_machine() else None
+    networks = {role: network for role, (network, _) in timed.items()}
+    times = {role: ms for role, (_, ms) in timed.items()}
     costs = constraints.costs(context.space.ordered(networks["searched"].widths))
     if local:
         costs["latency"] = local.base_ms * times["searched"] / times["base"]
@@ -86,13 +100,15 @@ def compare(
         budget_used={name: round(costs[name] / limit, 4) for name, limit in limits.items()},
         latency_ms={role: round(ms, 4) for role, ms in times.items()},
         file_bytes={role: _file_bytes(each.model) for role, each in networks.items()},
-        timed_in=describe_target(target),
+        timed_in=describe_target(_target(context, profile)),
         predicted_for=describe_target(profile.target) if profile and not local else None,
         preset=recipe.shrink.preset if is_shrunk else None,
     )
 
 
-def add_result(context: Context, comparison: Comparison) -> ResultFile:
+def add_result(
+    context: Context, comparison: Comparison, others: Sequence[Comparison] = ()
+) -> ResultFile:
     """A run's first result stays its own. A network of another name goes under `others`."""
     writer, card = context.writer, context.card.as_json()
     result = writer.read(read_result) if writer else None
@@ -102,6 +118,7 @@ def add_result(context: Context, comparison: Comparison) -> ResultFile:
         result = ResultFile(
             **dict(comparison), **{key: card[key] for key in ("model", "input", "classes")}
         )
+        result = result.changed(others={each.name: each for each in others})
     if writer:
         result = result.changed(stages=writer.read(RunFolder.stages), seconds=writer.read(_seconds))
         # Removed first, so that a kill cannot leave the new result with the old report.

@@ -16,7 +16,7 @@ from cafenet.engine.writer import RunWriter
 from cafenet.hashing import digest
 from cafenet.methods.context import Context
 from cafenet.methods.distillation import Teacher
-from cafenet.methods.results import Network, add_result, compare, save_network
+from cafenet.methods.results import Network, add_result, compare, latencies, save_network
 from cafenet.methods.safeguards import has_improved
 from cafenet.methods.subnets import Subnet
 from cafenet.runs.result import ResultFile, Scores, read_result
@@ -49,7 +49,9 @@ class Retrainer:
                 self._networks(subnet, constraints, files)  # From the checkpoints.
             return result
         networks = self._networks(subnet, constraints, files)
-        comparison = compare(context, networks, constraints, profile)
+        times = latencies(context, networks, profile)
+        timed = {role: (network, times[role]) for role, network in networks.items()}
+        comparison = compare(context, timed, constraints, profile)
         if result:
             say(f"The first result is kept. To pick this one, give --network {subnet.name}.")
         return add_result(context, comparison.changed(name=subnet.name, widths_from=subnet.origin))

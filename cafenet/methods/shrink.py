@@ -2,10 +2,10 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -19,11 +19,11 @@ from cafenet.methods.loop import Record, descend
 from cafenet.methods.max_drop import WithinDrop
 from cafenet.methods.presets import kept_share, saliency_weights, stage_count
 from cafenet.methods.pruning import Pruning, UniformPruning
-from cafenet.methods.results import Network, add_result, compare, save_network
+from cafenet.methods.results import Network, add_result, compare, latencies, save_network
 from cafenet.methods.safeguards import has_collapsed, has_improved
 from cafenet.recipes.schema import OWN_LOADERS
 from cafenet.runs.folder import WIDTHS
-from cafenet.runs.result import CurvePoint, ResultFile, Scores, read_result
+from cafenet.runs.result import Comparison, CurvePoint, ResultFile, Scores, read_result
 from cafenet.tasks.dry_run import working_copy
 from flops.constraints import Constraints
 from search.stages import Stage, geometric_stages
@@ -40,6 +40,14 @@ _TIME_BY_FLOPS = 0.75
 _CUTS_WITHIN_A_DROP = 8
 
 
+class Size(NamedTuple):
+    """What a descent has reached for one budget."""
+
+    network: Network
+    facts: dict[str, Any]
+    """Fields of its comparison that say how it was reached."""
+
+
 @dataclass
 class Shrinker:
     context: Context
@@ -47,78 +55,116 @@ class Shrinker:
     """The user has said how many examples to read, so no time limit lowers their number."""
 
     def run(self) -> tuple[ResultFile, dict[str, Network]]:
-        context, task, constraints = self.context, self.context.task, self.context.constraints
-        # A baseline gets no more, even where a pause has left more.
-        self._seconds = context.deadline and context.deadline.left() / (1 + context.baseline)
-        net, metric, facts = self._searched()
-        whole = context.net.uniform(1.0)
-        networks = {
-            "base": self._network(context.sources.model, whole, task.original_metric),
-            "searched": self._finished("searched", net, metric),
-        }
-        collapsed = context.runtime.ranks.from_leader(
-            partial(has_collapsed, task, context.net.model, net.model)
-        )
-        if context.baseline:
-            candidate = list(net.widest.values())
-            if context.recipe.shrink.max_drop is not None:
-                costs = constraints.costs(candidate)
-                constraints = constraints.within({name: costs[name] for name in constraints.limits})
-            uniform = self._to_budget("uniform", constraints, constraints.load(candidate))[0]
-            networks["uniform"] = self._finished("uniform", uniform)
-
-        comparison = compare(context, networks, context.constraints, context.profile)
-        ends = [each.measurement(context).model_dump() for each in networks.values()][:2]
-        facts["curve"] = _curve([ends[0], *facts.get("curve", []), ends[1]])
-        comparison = comparison.changed(collapsed=collapsed, **facts)
-        if context.writer:
-            context.writer.write_json(WIDTHS, net.widest)
-        result = add_result(context, comparison)
-        _warn(result)
-        return result, networks
-
-    def _searched(self) -> tuple[Supernet, float | None, dict[str, Any]]:
-        """The last supernet, its metric if that is known already, and how it was reached."""
-        context, settings = self.context, self.context.recipe.shrink
-        load = 1.0 if settings.allocation == "uniform" else None
+        """And the networks, by the names of their files."""
+        context, settings, budgets = self.context, self.context.recipe.shrink, self.context.sizes
+        # Each network gets no more, even where a pause has left more.
+        count = len(budgets) * (1 + context.baseline)
+        self._seconds = context.deadline and context.deadline.left() / count
+        loads = dict.fromkeys(budgets, 1.0) if settings.allocation == "uniform" else {}
         if settings.max_drop is None:
-            net, is_discarded = self._to_budget("shrink", context.constraints, load)
-            return net, None, {"training_discarded": is_discarded}
-        original = context.task.original_metric or 0.0
+            sizes = self._to_budgets("searched", budgets, loads)
+        else:
+            sizes = dict.fromkeys(budgets, self._within_drop(next(iter(loads.values()), None)))
+        roles = {"searched": sizes} | (
+            {"uniform": self._baselines(sizes)} if context.baseline else {}
+        )
+        whole, metric = context.net.uniform(1.0), context.task.original_metric
+        networks = {"base": self._network(context.sources.model, whole, metric)} | {
+            self._file_name(role, name): size.network
+            for role, own in roles.items()
+            for name, size in own.items()
+        }
+        times, comparisons = latencies(context, networks, context.profile), []
+        curve = [networks["base"].measurement(context).model_dump()]
+        for name, size in sizes.items():
+            files = {"base": "base"} | {role: self._file_name(role, name) for role in roles}
+            timed = {role: (networks[file], times[file]) for role, file in files.items()}
+            comparison = compare(context, timed, budgets[name], context.profile)
+            curve += [*size.facts.pop("curve", []), comparison.searched.model_dump()]
+            comparisons.append(comparison.changed(name=name, size=name or None, **size.facts))
+            _warn(comparisons[-1])
+        *larger, smallest = comparisons
+        if context.writer:
+            context.writer.write_json(WIDTHS, smallest.searched.widths)
+        first = smallest.changed(name="winner", curve=_curve(curve))
+        return add_result(context, first, larger), networks
+
+    def _baselines(self, sizes: Mapping[str, Size]) -> dict[str, Size]:
+        """Each uses as much of its budget as the size beside it."""
+        budgets, loads = dict(self.context.sizes), {}
+        for name, size in sizes.items():
+            candidate, own = list(size.network.widths.values()), budgets[name]
+            if self.context.recipe.shrink.max_drop is not None:
+                budgets[name] = own.within({key: own.costs(candidate)[key] for key in own.limits})
+            loads[name] = budgets[name].load(candidate)
+        return self._to_budgets("uniform", budgets, loads)
+
+    def _within_drop(self, load: float | None) -> Size:
+        context, original = self.context, self.context.task.original_metric or 0.0
         plan = WithinDrop(context, self._tuner, self._metric, original, self._deadline(1))
         share = _CUTTING_SHARE_WITHIN_A_DROP / min(plan.stage_count, _CUTS_WITHIN_A_DROP)
         method = self._pruning(context.constraints, load, share)
         net, records = descend(context.net, method, plan, context.writer)
         net = plan.finish(net, len(records))
-        curve = [each | {"val_metric": each["metric"]} for each in records]
-        facts = {"stopped_by": plan.stopped_by, "curve": curve, "max_drop": settings.max_drop}
-        return net, plan.state.metric, facts
+        facts = {
+            "collapsed": self._has_collapsed(net),
+            "stopped_by": plan.stopped_by,
+            "curve": [each | {"val_metric": each["metric"]} for each in records],
+            "max_drop": context.recipe.shrink.max_drop,
+        }
+        return self._size("searched", net, facts, plan.state.metric)
 
-    def _to_budget(
-        self, name: str, constraints: Constraints, load: float | None
-    ) -> tuple[Supernet, bool]:
-        """The network, and whether its training was discarded. `load` asks for uniform widths."""
-        context, whole = self.context, self.context.net
-        kept = kept_share(whole, constraints)
-        count = stage_count(context.recipe.shrink, kept)
-        widest = constraints.costs(list(whole.widest.values()))
-        stages = geometric_stages(widest, constraints.limits, count)
-        share = _CUTTING_SHARE if self._tuner else _CUTTING_SHARE_WITHOUT_TRAINING
-        method = self._pruning(constraints, load, share / count)
-        plan = ToBudget(name, context, constraints, stages, self._tuner, self._deadline(kept))
-        net = descend(whole, method, plan, context.writer if name == "shrink" else None)[0]
-        best, decided = plan.finish(net), context.runtime.ranks.from_leader
-        is_discarded = best is not net
-        if not (self._tuner and count > 1):
-            return best, is_discarded
+    def _to_budgets(
+        self, role: str, budgets: Mapping[str, Constraints], loads: Mapping[str, float]
+    ) -> dict[str, Size]:
+        """Each size is cut from the one before it. Those with `loads` get uniform widths."""
+        context, net, sizes, done = self.context, self.context.net, {}, 0
+        for index, (name, constraints) in enumerate(budgets.items()):
+            count = stage_count(context.recipe.shrink, kept_share(net, constraints))
+            start = constraints.costs(list(net.widest.values()))
+            stages = [
+                replace(stage, number=done + stage.number)
+                for stage in geometric_stages(start, constraints.limits, count)
+            ]
+            share = _CUTTING_SHARE if self._tuner else _CUTTING_SHARE_WITHOUT_TRAINING
+            method = self._pruning(constraints, loads.get(name), share / count)
+            file = self._file_name(role, name)
+            checkpoint = {"searched": "shrink", "uniform": "uniform"}.get(file, f"shrink to {file}")
+            tuner = self._tuner and self._tuner.for_size(index, len(budgets), constraints)
+            deadline = self._deadline(kept_share(context.net, constraints))
+            plan = ToBudget(checkpoint, context, constraints, stages, tuner, deadline)
+            net, facts = self._descended(net, method, plan, role == "searched")
+            sizes[name] = self._size(file, net, facts)
+            done += count
+        return sizes
+
+    def _descended(
+        self, start: Supernet, method: Pruning, plan: ToBudget, is_recorded: bool
+    ) -> tuple[Supernet, dict[str, Any]]:
+        """The network, and what the safeguards say of it."""
+        context = self.context
+        net = descend(start, method, plan, context.writer if is_recorded else None)[0]
+        best = plan.finish(net)
+        collapsed = self._has_collapsed(best)
         # The training between the cuts may have done harm too. Only cutting again without it
         # tells, for which a time limit has no room unless there is a sign.
-        collapsed = partial(has_collapsed, context.task, whole.model, best.model)
-        if is_discarded or not context.deadline or decided(collapsed):
-            cut = descend(whole, method, replace(plan, tuner=None), None)[0]
-            if not decided(partial(has_improved, context.task, cut.model, best.model)):
-                return cut, True
-        return best, is_discarded
+        if plan.tuner and plan.stages[1:] and (best is not net or collapsed or not plan.deadline):
+            cut = descend(start, method, replace(plan, tuner=None), None)[0]
+            is_better = partial(has_improved, context.task, cut.model, best.model)
+            if not context.runtime.ranks.from_leader(is_better):
+                best, collapsed = cut, self._has_collapsed(cut)
+        return best, {"training_discarded": best is not net, "collapsed": collapsed}
+
+    def _has_collapsed(self, net: Supernet) -> bool:
+        task, original = self.context.task, self.context.net.model
+        return self.context.runtime.ranks.from_leader(
+            partial(has_collapsed, task, original, net.model)
+        )
+
+    def _file_name(self, role: str, size: str) -> str:
+        if size == next(reversed(self.context.sizes)):
+            return role
+        return size if role == "searched" else f"{size}-{role}"
 
     def _pruning(self, constraints: Constraints, load: float | None, share: float) -> Pruning:
         """Each cut may read calibration batches for that `share` of a time limit."""
@@ -143,7 +189,7 @@ class Shrinker:
 
     @cached_property
     def _tuner(self) -> FineTuner | None:
-        return FineTuner(self.context) if self.context.recipe.shrink.epochs else None
+        return FineTuner.of(self.context) if self.context.recipe.shrink.epochs else None
 
     def _deadline(self, kept: float) -> Countdown | None:
         """Of the next network. It leaves time to measure one of that share of the cost on `val`."""
@@ -169,18 +215,20 @@ class Shrinker:
         with net.resolution.fed(network, net.widest):
             return self.context.runtime.ranks.gathered(self.context.task.evaluate(network))[0]
 
-    def _finished(self, role: str, net: Supernet, metric: float | None = None) -> Network:
-        """On the original's device."""
+    def _size(
+        self, file: str, net: Supernet, facts: dict[str, Any], metric: float | None = None
+    ) -> Size:
+        """Measured, stored, and on the original's device."""
         context, model = self.context, self._extracted(net)
         if context.config_shapes:
             context.config_shapes.write(model, net.widest)
         metric = self._metric(net, model) if metric is None else metric
         if not math.isfinite(metric):
-            warnings.warn(f"The metric of the {role} network is {metric}.", stacklevel=4)
+            warnings.warn(f"The metric of the {file} network is {metric}.", stacklevel=4)
         network = self._network(model, net.widest, metric)
-        save_network(context, role, network)
+        save_network(context, file, network)
         model.to(device_of(context.sources.model))
-        return network
+        return Size(network, facts)
 
     def _network(self, model: nn.Module, widths: dict[str, int], metric: float | None) -> Network:
         """The command also fills the test score; without a test set, that is `val`'s."""
@@ -196,11 +244,10 @@ class Shrinker:
 
 def finished_result(writer: RunWriter, baseline: bool) -> ResultFile | None:
     result = writer.read(read_result)
-    roles = ["searched", *["uniform"] * bool(baseline or (result and result.uniform))]
-    is_whole = result and all(
-        role in result.networks and writer.has_network(role) for role in roles
-    )
-    return result if is_whole else None
+    if not result or (baseline and not result.uniform):
+        return None
+    names = [*(role for role in result.networks if role != "base"), *result.others]
+    return result if all(map(writer.has_network, names)) else None
 
 
 def _curve(points: Sequence[Record]) -> list[CurvePoint]:
@@ -213,7 +260,7 @@ def _curve(points: Sequence[Record]) -> list[CurvePoint]:
     ]
 
 
-def _warn(result: ResultFile) -> None:
+def _warn(result: Comparison) -> None:
     problems = []
     if result.stopped_by != "budget" and result.searched.widths == result.base.widths:
         is_late = result.stopped_by == "time_limit"

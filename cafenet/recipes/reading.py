@@ -131,11 +131,11 @@ def validate(settings: Flat, command: str = "run") -> Recipe:
         rule = problem["msg"].removeprefix("Input ").removeprefix("String ")
         rule = rule.removeprefix("Value error, ")
         raise InputError(f"The setting {key} {rule}, but is {problem['input']!r}.") from error
-    if recipe.budget is not None:
-        with as_input_error():
-            parse_budget(recipe.budget)
-    elif command != "shrink":
-        raise InputError('The setting budget should be a cost such as "50%", but is None.')
+    with as_input_error():
+        for budget in recipe.budgets:
+            parse_budget(budget)
+    if command != "shrink" and (recipe.budget is None or isinstance(recipe.budget, list)):
+        raise InputError(f'`{command}` takes one budget, such as "50%", and not {recipe.budget}.')
     _check_combinations(recipe)
     if command == "run":
         _check_importance(recipe)
@@ -190,6 +190,8 @@ def _check_keys(settings: Flat, command: str) -> None:
 def _listed(key: str, value: Any) -> Any:
     if key in ("space.freeze", "space.dimensions") and isinstance(value, str):
         value = [each.strip() for each in value.split(",")]
+    if key == "budget" and isinstance(value, list) and len(value) == 1:
+        return value[0]
     if key == "space.dimensions" and isinstance(value, list):
         # In one order, so that a run knows them however they were listed.
         return sorted(dict.fromkeys(map(str, value)), key=(*DIMENSIONS, *map(str, value)).index)

@@ -297,6 +297,9 @@ class LatencySettings(Target):
     """Networks that a profile times."""
 
 
+Budget = StrictStr | StrictFloat
+
+
 class Recipe(Settings):
     """Of any command. `keys_of` says which settings each takes."""
 
@@ -307,9 +310,9 @@ class Recipe(Settings):
     data: str = Field(default="digits", min_length=1)
     """`digits`, `cifar10`, `cifar100`; a CIFAR folder, an image folder or a `.npz`; or
     `path/to/file.py:function`, which returns your loaders."""
-    budget: StrictStr | StrictFloat | None = "50%"
+    budget: Budget | Annotated[list[Budget], Field(min_length=1)] | None = "50%"
     """Multiply-adds per example (`30M`), a share of the model's (`50%`), or limits by name
-    (`flops=50%,params=200k,latency=2ms`)."""
+    (`flops=50%,params=200k,latency=2ms`). `shrink` also takes a list, for several sizes."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Decides all splits, weights and draws."""
     device: str = "auto"
@@ -329,6 +332,15 @@ class Recipe(Settings):
     trial: TrialSettings = TrialSettings()
     shrink: ShrinkSettings = ShrinkSettings()
     latency: LatencySettings = LatencySettings()
+
+    @property
+    def budgets(self) -> list[Budget]:
+        """Without any, nothing is limited."""
+        return (
+            self.budget
+            if isinstance(self.budget, list)
+            else ["100%" if self.budget is None else self.budget]
+        )
 
 
 SECTIONS: dict[str, type[Settings]] = {

@@ -38,6 +38,20 @@ def comparison_table(result: Comparison) -> Table:
     return [list(columns), *map(list, zip(*columns.values(), strict=True))]
 
 
+def sizes_table(result: ResultFile) -> Table:
+    """As the comparison, with rows for each size of a descent."""
+    if not result.sizes[1:]:
+        return comparison_table(result)
+    # Where only the smaller ones want another input, the larger ones have no such column.
+    header, original, *_ = comparison_table(result)
+    rows = []
+    for size in result.sizes:
+        for role, *cells in comparison_table(size)[2:]:
+            name = f"{size.size}, uniform" if role == "uniform" else str(size.size)
+            rows.append([name, *cells, *original[1 + len(cells) :]])
+    return [header, original, *rows]
+
+
 def curve_table(result: Comparison) -> Table:
     """It has no rows where only the two ends were measured, which the comparison shows."""
     rows = [
@@ -208,27 +222,33 @@ def _deviation(scores: list[float]) -> float:
 
 
 def as_text(result: ResultFile) -> str:
-    parts = [_aligned(comparison_table(result)), verdict(result)]
+    parts = [_aligned(sizes_table(result)), verdict(result)]
     parts += [_aligned(table) for table in _details(result).values()]
-    for name, other in result.others.items():
+    for name, other in _later(result).items():
         parts += [f"{name}:", _aligned(comparison_table(other)), verdict(other)]
     return "\n\n".join(parts)
 
 
 def as_html(result: ResultFile) -> str:
-    def compared(each: Comparison) -> str:
-        return f"{_html_table(comparison_table(each))}<p>{html.escape(verdict(each))}</p>"
+    def compared(each: Comparison, table: Table) -> str:
+        return f"{_html_table(table)}<p>{html.escape(verdict(each))}</p>"
 
-    parts = [compared(result)]
+    parts = [compared(result, sizes_table(result))]
     for title, table in _details(result).items():
         parts.append(f"<details><summary>{title}</summary>{_html_table(table)}</details>")
-    for name, other in result.others.items():
-        parts.append(f"<h4>{html.escape(name)}</h4>{compared(other)}")
+    for name, other in _later(result).items():
+        parts.append(f"<h4>{html.escape(name)}</h4>{compared(other, comparison_table(other))}")
     return "".join(parts)
 
 
-def _details(result: Comparison) -> dict[str, Table]:
-    tables = {"The curve": curve_table(result), "What was cut": cut_table(result)}
+def _later(result: ResultFile) -> dict[str, Comparison]:
+    """The networks that were retrained after the first."""
+    return {name: each for name, each in result.others.items() if not each.size}
+
+
+def _details(result: ResultFile) -> dict[str, Table]:
+    tables = {} if result.sizes[1:] else {"The curve": curve_table(result)}
+    tables["What was cut"] = cut_table(result)
     return {title: table for title, table in tables.items() if table[1:]}
 
 

@@ -119,7 +119,7 @@ class RunFolder:
         result = self.result()
         if not result:
             raise InputError(f"{self.path} has no retrained network yet. Continue the run first.")
-        name = "searched" if name == result["name"] else name
+        name = "searched" if name in (result["name"], result.get("size")) else name
         known = sorted(path.stem for path in self.network_path(name).parent.glob("[!.]*"))
         if name == "uniform" and not result["uniform"]:
             raise InputError(f"{self.path} has no uniform network: it was run without a baseline.")

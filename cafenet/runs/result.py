@@ -59,6 +59,8 @@ class Comparison(_Record):
     """One small network beside the original, and beside the uniform one of its cost."""
 
     name: str = "winner"
+    size: str | None = None
+    """Of `shrink`: its budget, as it was typed."""
     widths_from: Literal["stages", "budget", "front", "file"] = "stages"
     base: Measurement
     searched: Measurement
@@ -122,6 +124,11 @@ class ResultFile(Comparison):
     seconds: dict[str, float] = {}
 
     _as_read: dict[str, Any] | None = None
+
+    @property
+    def sizes(self) -> list[Comparison]:
+        """Those of one descent, from the largest down."""
+        return [*(each for each in self.others.values() if each.size), self]
 
     def contents(self) -> dict[str, Any]:
         """As JSON holds it. A result that was read, and not `changed`, gives its file's."""
