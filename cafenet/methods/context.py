@@ -227,6 +227,7 @@ def _task(
         trains=bool(settings.epochs),
         deadline=settings.time_limit and sources.started + share * settings.time_limit,
         ranks=runtime.ranks,
+        chooses_by_metric=settings.max_drop is not None or request.command != "shrink",
     )
     if (test := loaders.get("test")) is not None:
         if test.is_one_shot:

@@ -38,6 +38,8 @@ class FineTuner:
     def of(cls, context: Context) -> "FineTuner":
         net = context.runtime.hardware.place(context.net)
         teacher = Teacher(net.model, context.task, context.recipe.shrink, net)
+        if context.deadline:
+            _ = context.task.check_batches  # Now, since the training uses up the time.
         return cls(context, teacher, kept_share(net, context.constraints))
 
     def for_size(self, index: int, count: int, constraints: Constraints) -> "FineTuner":

@@ -1,23 +1,18 @@
 """Checks of a result on training data, so that a ruined network is never handed back in silence."""
 
 import math
-import time
 from collections.abc import Callable, Sequence
-from itertools import islice
 from typing import Any
 
 import torch
 from torch import nn
 
-from cafenet.seeding import derive_seed, seeded
 from cafenet.tasks.batch import Batch, labels_of
 from cafenet.tasks.loader import is_past
-from cafenet.tasks.task import Task
+from cafenet.tasks.task import LEAST_CHECKED, MOST_CHECKED, Task
 from supernet.routes import routed
 from supernet.tensors import Inputs
 
-_LEAST_BATCHES = 2
-_MOST_BATCHES = 16
 # Of the loss. Where time allows only a few batches, a smaller rise may be their noise.
 _CLEAR_HARM = 0.1
 # Of what the right inputs are worth to the original's loss. A network that gains less ignores them.
@@ -27,26 +22,23 @@ _CLEAR_USE_OF_INPUTS = 0.2
 
 
 def has_improved(task: Task, start: nn.Module, trained: nn.Module) -> bool:
-    """Not on the calibration batches, which flatter a network that was refitted to them."""
-    deadline = task.reading_seconds and time.perf_counter() + task.reading_seconds / 2
-    before = after = 0.0
-    with seeded(0):
-        batches = task.training_batches(derive_seed("safeguard"), 1, (0, 1))
-        for count, batch in enumerate(islice(batches, _MOST_BATCHES), start=1):
-            # A batch that no label counts in, or that holds a NaN, tells nothing.
-            if math.isnan(loss := task.eval_loss(start, [batch])):
-                continue
-            before, after = before + loss, after + task.eval_loss(trained, [batch])
-            if count >= _LEAST_BATCHES and after < before:
-                return True
-            if count >= _LEAST_BATCHES and is_past(deadline):
-                return after <= before + _CLEAR_HARM * abs(before) * (1 - count / _MOST_BATCHES)
-    return after <= before
+    """It stops as soon as the batches so far show a gain, or when its time is up."""
+    batches, deadline = task.check_batches, task.look_deadline()
+    before = after = doubt = 0.0
+    for count, batch in enumerate(batches, start=1):
+        # A batch that no label counts in, or that holds a NaN, tells nothing.
+        if math.isnan(loss := task.eval_loss(start, [batch])):
+            continue
+        before, after = before + loss, after + task.eval_loss(trained, [batch])
+        doubt = _CLEAR_HARM * abs(before) * (1 - count / MOST_CHECKED) if deadline else 0
+        if count >= LEAST_CHECKED and (after < before or is_past(deadline)):
+            break
+    return after <= before + doubt
 
 
 def has_collapsed(task: Task, original: nn.Module, small: nn.Module) -> bool:
     """Whether `small` does no better on an example's own inputs than on another example's."""
-    batches = task.calibration[:_LEAST_BATCHES]
+    batches = task.calibration[:LEAST_CHECKED]
     loss = task.eval_loss(small, batches)
     gain = _mismatched_loss(task, small, batches) - loss
     if gain > _CLEAR_USE_OF_INPUTS * abs(loss):

@@ -59,6 +59,7 @@ def dry_run(
     trains: bool,
     deadline: float | None,
     ranks: Ranks,
+    chooses_by_metric: bool = True,
 ) -> Task:
     """`given` has the user's functions. `deadline` (a `perf_counter`) ends the calibration."""
     given.check()
@@ -108,7 +109,8 @@ def dry_run(
             task = replace(task, original_metric=metric)
         check_evaluate(task, metric)
     if task.has_own_metric:
-        task = replace(task, higher_is_better=is_higher_better(task, ranks))
+        may_train = chooses_by_metric or deadline is None
+        task = replace(task, higher_is_better=is_higher_better(task, ranks, may_train))
     task.eval_mode(own)
     return task
 

@@ -50,7 +50,7 @@ def check_finite(task: Task, metric: float) -> None:
             raise not_finite("The original's output on `val`", math.nan, "val", [first])
 
 
-def is_higher_better(task: Task, ranks: Ranks) -> bool:
+def is_higher_better(task: Task, ranks: Ranks, may_train: bool) -> bool:
     """The first trial that moves the metric decides. If none does, higher is better."""
     own = task.evaluator.evaluate or task.evaluator.metric
     if (stated := getattr(own, "higher_is_better", None)) is not None:
@@ -58,7 +58,9 @@ def is_higher_better(task: Task, ranks: Ranks) -> bool:
     trials = [_prefers_right_answers, _falls_with_damage]
     if task.outputs.kind == "values":
         trials.reverse()  # Such labels need not be the right outputs.
-    found = (trial(task, ranks) for trial in (*trials, _rises_with_learning))
+    if may_train:
+        trials.append(_rises_with_learning)
+    found = (trial(task, ranks) for trial in trials)
     return next((each for each in found if each is not None), True)
 
 

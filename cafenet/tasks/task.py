@@ -1,5 +1,6 @@
 """What is learnt: two loaders, a loss, a metric over a whole set, and what the outputs mean."""
 
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -10,15 +11,18 @@ import torch
 from torch import nn
 
 from cafenet.hashing import digest
-from cafenet.seeding import seeded
+from cafenet.seeding import derive_seed, seeded
 from cafenet.tasks.batch import Batch, Forward, Model, Shard, cloned, mixed, upcast
 from cafenet.tasks.calls import Caller
-from cafenet.tasks.loader import Loader, are_sorted
+from cafenet.tasks.loader import Loader, are_sorted, is_past
 from cafenet.tasks.metrics import Evaluator, mean_loss
 from cafenet.tasks.outputs import Outputs
 from supernet.pruning.importance import Probe
 from supernet.statistics import recalibrate
 from supernet.tensors import Inputs, copied, tensors_in, throwaway
+
+LEAST_CHECKED = 2
+MOST_CHECKED = 16
 
 _BATCHES_THAT_SHOW_AN_ORDER = 4
 _BATCHES_THAT_SHOW_DAMAGE = 2
@@ -250,6 +254,20 @@ class Task:
             # All ranks must take as many steps.
             batches = islice(batches, self.batches_per_epoch(ranks))
         return map(upcast, self.train.prefetched(batches))
+
+    @cached_property
+    def check_batches(self) -> list[Batch]:
+        """For judging a training. The calibration's would flatter a network refitted to them."""
+        deadline, read = self.look_deadline(), []
+        with seeded(0):
+            for batch in self.training_batches(derive_seed("safeguard"), 1, (0, 1)):
+                read.append(batch)
+                if len(read) == MOST_CHECKED or (len(read) >= LEAST_CHECKED and is_past(deadline)):
+                    break
+        return read
+
+    def look_deadline(self) -> float | None:
+        return self.reading_seconds and time.perf_counter() + self.reading_seconds / 2
 
     # What is stored
 
