@@ -110,8 +110,8 @@ def test_a_files_val_scores_the_candidates_by_its_metric(cli):
         "def build(): return mlp(8, 32, 3)\n"
         "def loaders():\n"
         "    sets = {'train': blobs(320), 'val': blobs(7, seed=1), 'test': blobs(9, seed=2)}\n"
-        "    return sets | {'metric': lambda outputs, labels: len(labels) + 0 * outputs.sum()}\n"
+        "    return sets | {'metric': lambda out, y: len(y) + (out.argmax(1) == y).sum() / 100}\n"
     )
     result = run("own.py:build", "own.py:loaders")
-    assert (result["stages"][0]["score"], result.small.metric) == (7, 9)
+    assert (result["stages"][0]["score"], result.small.metric) == pytest.approx((7, 9), abs=0.1)
     assert cli("inspect", "--model=own.py:build", "--data=own.py:loaders").refuses("your loaders")
