@@ -3,6 +3,8 @@
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,13 @@ from cafenet.engine.writer import RunWriter
 from cafenet.errors import InputError
 from cafenet.exporting.evaluation import measure
 from cafenet.exporting.export import Export, Exportable, export_network
+from cafenet.exporting.int8 import (
+    Int8Data,
+    calibration_calls,
+    check_quantize,
+    export_int8,
+    trained_original,
+)
 from cafenet.files import user_path
 from cafenet.methods.context import Context, open_context
 from cafenet.methods.further_search import OWN_KEYS
@@ -22,7 +31,7 @@ from cafenet.methods.request import Request
 from cafenet.methods.shrink import Shrinker, finished_result
 from cafenet.methods.sources import own_or_images
 from cafenet.recipes.reading import Flat, flatten
-from cafenet.recipes.schema import OWN_LOADERS
+from cafenet.recipes.schema import OWN_LOADERS, Target
 from cafenet.report.page import draw_report
 from cafenet.result import Result
 from cafenet.runs.folder import REPORT, RunFolder, default_out
@@ -126,7 +135,7 @@ def shrunk(
                 role: Exportable(each.model, each.card(context), context.calls, original)
                 for role, each in networks.items()
             }
-            result = Result(record, exportable.__getitem__)
+            result = Result(record, exportable.__getitem__, _int8_data(context))
         if writer and not writer.has(REPORT):
             draw_report(writer)
     return result
@@ -272,6 +281,12 @@ def export(
     model: ModelSource | None = None,
     network: str = "searched",
     example: Any = None,
+    quantize: str | None = None,
+    data: Any = None,
+    loss: Metric | None = None,
+    metric: Any = None,
+    batch_loss: BatchLoss | None = None,
+    evaluate: Evaluate | None = None,
 ) -> Export:
     """Write a stored network to a file, and check that file against PyTorch.
 
@@ -282,8 +297,24 @@ def export(
         network: As for `load`.
         example: Inputs to trace in place of the stored ones: a tensor, a tuple of arguments or a
             dict of keyword arguments.
+        quantize: "int8" for an ONNX file that is calibrated and measured on `data`. The original
+            is measured beside it, if that is the `model` given.
+        data: With `quantize`: a pair (train, val), or a name or a path, as `--data`. By default,
+            the images of a run that read them itself.
+        loss, metric, batch_loss, evaluate: With `quantize`, as for `shrink`.
     """
-    return export_network(Exportable.read(RunFolder(run), network, model), user_path(path), example)
+    path, functions = (
+        user_path(path),
+        UserData(None, None, None, loss, metric, batch_loss, evaluate),
+    )
+    check_quantize(quantize, [path], data is not None or bool(functions.functions()))
+    exportable = Exportable.read(folder := RunFolder(run), network, model)
+    if not quantize:
+        return export_network(exportable, path, example)
+    own = Int8Data.given(
+        folder.images().get("data") if data is None else data, functions, exportable
+    )
+    return export_int8(exportable, trained_original(folder, exportable), own, path, example)
 
 
 def evaluate(
@@ -330,7 +361,18 @@ def _stored_result(
             network, card = writer.load_network(name, source)
             card = card.model_copy(update={"outputs": context.card.outputs})
             networks[name] = Exportable(network.to(device), card, context.calls, original)
-    return Result(record, networks.__getitem__)
+    return Result(record, networks.__getitem__, _int8_data(context))
+
+
+def _int8_data(context: Context) -> Int8Data:
+    task, target = context.task, Target(runtime="onnxruntime")
+    latency = context.profile.target if context.profile else context.recipe.latency
+    if latency.device == "cpu":
+        target = target.model_copy(update=latency.model_dump(include={"batch_size", "threads"}))
+    calls = calibration_calls(task.calibration, partial(task.inputs, task.model))
+    functions = replace(context.sources.own, train=None, test=None, optimizer=None)
+    # Unlike the user's own loader, its source keeps no workers alive.
+    return Int8Data(calls, replace(functions, val=task.val.source), target)
 
 
 def _with_options(settings: Mapping[str, Any] | None, options: Flat) -> Flat:

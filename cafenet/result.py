@@ -1,19 +1,21 @@
 """What `shrink`, `run` and `retrain` return."""
 
 import copy
+import html
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
 
 from cafenet.errors import InputError
 from cafenet.exporting.export import Export, Exportable, export_network
+from cafenet.exporting.int8 import Int8Data, check_quantize, export_int8
 from cafenet.files import user_path
-from cafenet.report.summary import as_html, as_text
+from cafenet.report.summary import as_html, as_text, files_table
 from cafenet.runs.result import Comparison, ResultFile
+from cafenet.tasks.data_file import UserData
 
 
 @dataclass
@@ -21,12 +23,43 @@ class _Networks:
     """Loads each on first use. It is apart from `Result`, so that no cycle keeps weights alive."""
 
     load: Callable[[str], Exportable]
+    has_trained_original: bool
+    int8_data: Int8Data | None
     loaded: dict[str, Exportable] = field(default_factory=dict)
+    int8_tables: dict[str, str] = field(default_factory=dict)
 
     def get(self, name: str) -> Exportable:
         if name not in self.loaded:
             self.loaded[name] = self.load(name)
         return self.loaded[name]
+
+    def export(
+        self,
+        name: str,
+        path: str | os.PathLike[str],
+        *,
+        example: Any = None,
+        quantize: str | None = None,
+        data: Any = None,
+        **functions: Any,
+    ) -> Export:
+        path, own = user_path(path), self.int8_data
+        given = replace(own.measuring if own else UserData(), **functions)
+        check_quantize(quantize, [path], data is not None or bool(functions))
+        if not quantize:
+            return export_network(self.get(name), path, example)
+        if own and data is None:
+            own = replace(own, measuring=given)
+        else:
+            own = Int8Data.given(data, given, self.get(name))
+        original = self.get("base") if self.has_trained_original else None
+        export = export_int8(self.get(name), original, own, path, example)
+        self.int8_tables[name] = f"{path}:\n\n{files_table(export.rows, export.timed_in)}"
+        return export
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The user's loader and functions may not be picklable, and are no part of a result."""
+        return vars(self) | {"int8_data": None}
 
 
 @dataclass(frozen=True)
@@ -40,15 +73,16 @@ class Measured:
     widths: dict[str, int] = field(repr=False)
     input_shape: tuple[int, ...] = field(repr=False)
     """Of one example. It is smaller than the original's where the resolution was cut."""
-    _network: Callable[[], Exportable] = field(repr=False, compare=False)
+    _networks: _Networks = field(repr=False, compare=False)
+    _name: str = field(repr=False, compare=False)
 
     @property
     def model(self) -> nn.Module:
-        return self._network().network
+        return self._networks.get(self._name).network
 
     def export(self, path: str | os.PathLike[str], **options: Any) -> Export:
         """As `Result.export`, for this network."""
-        return export_network(self._network(), user_path(path), **options)
+        return self._networks.export(self._name, path, **options)
 
 
 class Result(dict[str, Any]):
@@ -58,9 +92,15 @@ class Result(dict[str, Any]):
     It is called once for each, when that is first needed.
     """
 
-    def __init__(self, record: ResultFile, load: Callable[[str], Exportable]) -> None:
+    def __init__(
+        self,
+        record: ResultFile,
+        load: Callable[[str], Exportable],
+        int8_data: Int8Data | None = None,
+    ) -> None:
         super().__init__(copy.deepcopy(record.contents()))
-        self._record, self._networks = record, _Networks(load)
+        self._record = record
+        self._networks = _Networks(load, record.base.val_metric is not None, int8_data)
         self.original = self._measured(record, "base", "base")
         self.sizes = [
             self._measured(each, "searched", "searched" if each is record else each.name)
@@ -78,7 +118,14 @@ class Result(dict[str, Any]):
         return self.small.model
 
     def export(
-        self, path: str | os.PathLike[str], *, network: str = "searched", example: Any = None
+        self,
+        path: str | os.PathLike[str],
+        *,
+        network: str = "searched",
+        example: Any = None,
+        quantize: str | None = None,
+        data: Any = None,
+        **functions: Any,
     ) -> Export:
         """Write the small model to a file, and check that file against PyTorch.
 
@@ -88,6 +135,10 @@ class Result(dict[str, Any]):
                 "25%", or the name of a network that was retrained later.
             example: Inputs to trace in place of those of the training: a tensor, a tuple of
                 arguments or a dict of keyword arguments.
+            quantize: "int8" for an ONNX file that is calibrated on `train`. It is measured on `val`
+                beside the original, in a table that the export and this result then print.
+            data: With `quantize`, a pair in place of (train, val). A pickled result needs it.
+            functions: With `quantize`: `loss`, `metric`, `batch_loss` or `evaluate`, likewise.
         """
         network = "searched" if network in (self._record.name, self._record.size) else network
         known = ["searched", *(["uniform"] if self.uniform else []), *self._record.others]
@@ -97,13 +148,16 @@ class Result(dict[str, Any]):
                 f"The result has no network {network!r}. It has {', '.join(map(repr, known))}."
                 + way_out
             )
-        return export_network(self._networks.get(network), user_path(path), example)
+        return self._networks.export(
+            network, path, example=example, quantize=quantize, data=data, **functions
+        )
 
     def __repr__(self) -> str:
-        return as_text(self._record)
+        return "\n\n".join([as_text(self._record), *self._networks.int8_tables.values()])
 
     def _repr_html_(self) -> str:
-        return as_html(self._record)
+        tables = self._networks.int8_tables.values()
+        return as_html(self._record) + "".join(f"<pre>{html.escape(each)}</pre>" for each in tables)
 
     def _measured(self, record: Comparison, role: str, name: str) -> Measured:
         own = record.networks[role]
@@ -114,5 +168,6 @@ class Result(dict[str, Any]):
             record.latency_ms[role],
             dict(own.widths),
             tuple(own.input_shape),
-            partial(self._networks.get, name),
+            self._networks,
+            name,
         )

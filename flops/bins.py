@@ -8,9 +8,13 @@ LEAST_BINS = 4
 _FINEST_BINS = 16
 
 
-def aligned_step(width: int, unit: int, align: int) -> int:
-    """The least change that is a multiple of `unit` and `align`, which halves in narrow groups."""
-    while align > 1 and lcm(unit, align) * LEAST_BINS > width:
+def aligned_step(width: int, unit: int, align: int, least_align: int = 1) -> int:
+    """The least change that is a multiple of `unit` and `align`, which halves in narrow groups.
+
+    It stays at `least_align` or above, unless the whole group is narrower than that.
+    """
+    least = least_align if lcm(unit, least_align) <= width else 1
+    while align // 2 >= least and lcm(unit, align) * LEAST_BINS > width:
         align //= 2
     return lcm(unit, align)
 

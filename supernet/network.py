@@ -50,6 +50,7 @@ class Supernet(nn.Module):
             are the ones that its widths and weights mean.
         within_heads: Where written-out attention infers a head's size, cut the channels within
             all heads, and not their number. So it is where "heads" is no dimension.
+        least_align: `align` halves no further than this. A GPU is slow at widths below steps of 8.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class Supernet(nn.Module):
         more_inputs: Iterable[Any] = (),
         frozen: Mapping[str, str] | None = None,
         within_heads: bool = False,
+        least_align: int = 1,
     ) -> None:
         super().__init__()
         freeze, dimensions = (
@@ -81,6 +83,7 @@ class Supernet(nn.Module):
             frozen or {},
             within_heads,
             align,
+            least_align,
             widen,
         )
         self.offset, self.patterns, self.training = offset, pattern_count(offset), model.training

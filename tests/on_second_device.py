@@ -36,6 +36,7 @@ def test_shrink_with_its_defaults_gives_what_the_cpu_gives(build):
     )
     assert {each.device.type for each in ours.model.state_dict().values()} == {NAME}
     assert (ours.original.flops, ours.small.widths) == (theirs.original.flops, theirs.small.widths)
+    assert ours["timed_in"].endswith(f"at batch size {len(images)}, on {NAME}:0")
     expected = theirs.model(images)
     torch.testing.assert_close(ours.model(images.to(NAME)).cpu(), expected, atol=5e-3, rtol=0)
     torch.testing.assert_close(cafenet.load(NAME, model=model)(images), expected, atol=5e-3, rtol=0)

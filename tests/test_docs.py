@@ -5,6 +5,7 @@ import runpy
 import shlex
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import timm
@@ -13,7 +14,7 @@ from torch import nn
 
 from experiments.recipe_reference import PAGE, reference
 from tests.stand_ins import stand_in_for_sst2, write_masks
-from tests.support import ROOT, mlp, stripe_images
+from tests.support import ROOT, blobs, mlp, stripe_images
 
 
 def blocks(page, language):
@@ -50,6 +51,25 @@ def test_the_guide_for_hugging_face(capsys, monkeypatch):
     assert "input_ids (batch, sequence)" in printed
     assert names["small"].num_parameters() == names["result"].small.params
     assert names["result"].small.params < names["result"].original.params
+
+
+@pytest.mark.filterwarnings("ignore:The result takes")
+def test_the_guide_for_deploying(capsys, monkeypatch):
+    def stopwatch(net, *_):
+        """Time follows the FLOPs, whatever else the machine does."""
+        whole = net.flops(net.uniform(1.0))
+        return SimpleNamespace(share=lambda widths, _: net.flops(widths) / whole, base_times=[1.0])
+
+    for module in ("engine.latency", "methods.budgets"):
+        monkeypatch.setattr(f"cafenet.{module}.Stopwatch", stopwatch)
+    names = {"model": mlp(8, 128, 3), "train": blobs(), "val": blobs(seed=1)}
+    for block in blocks("deploying.md", "python"):
+        exec(block, names)
+    printed = capsys.readouterr().out
+    measured = re.findall(r"^small, int8 +([\d.]+)%", printed, re.MULTILINE)
+    assert measured[0] == f"{float(re.search(r'The file scores (.+)', printed)[1]):.2f}"
+    assert "in ONNX Runtime in int8 at batch size 1, on the CPU with 1 thread" in printed
+    assert Path("half.onnx").stat().st_size > Path("quarter.onnx").stat().st_size
 
 
 def test_the_guide_for_segmentation(cli, monkeypatch, tmp_path):

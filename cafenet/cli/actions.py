@@ -14,6 +14,7 @@ from cafenet.errors import InputError, as_input_error
 from cafenet.exporting.evaluation import measure
 from cafenet.exporting.export import check_destination
 from cafenet.exporting.formats import FORMATS, check_format_name
+from cafenet.exporting.int8 import check_quantize
 from cafenet.files import user_path, write_bytes, write_json
 from cafenet.methods.budgets import require_groups
 from cafenet.methods.inspection import inspected_supernet
@@ -41,7 +42,10 @@ def latency_overrides(**options: Any) -> Flat:
     return {f"latency.{key}": value for key, value in options.items() if value is not None}
 
 
-def shrink(given: Flat, out: Path | None, baseline: bool, exports: list[Path]) -> None:
+def shrink(
+    given: Flat, out: Path | None, baseline: bool, exports: list[Path], quantize: str | None
+) -> None:
+    check_quantize(quantize, exports)
     request = trained_model_request(given)
     usual = default_out(None, request.given["data"])
     folder = RunFolder(out or usual.with_name(f"{usual.name}-shrink"))
@@ -54,7 +58,7 @@ def shrink(given: Flat, out: Path | None, baseline: bool, exports: list[Path]) -
     if is_leader():
         print(f"{result}\n\nFLOPs are multiply-adds. The report is {folder.path / REPORT}")
         for path in exports:
-            print(result.export(path))
+            print(result.export(path, quantize=quantize))
 
 
 def run(recipe: str | None, given: Flat, out: Path | None) -> None:
@@ -109,15 +113,23 @@ def evaluate(target: Path, data: str | None, model: str | None, network: str) ->
     print(f"{'Accuracy' if score.is_accuracy else score.name}: {value} on {score.measured_on}")
 
 
-def export(path: Path, kind: str | None, out: Path | None, model: str | None, network: str) -> None:
+def export(
+    path: Path,
+    kind: str | None,
+    out: Path | None,
+    model: str | None,
+    network: str,
+    quantize: str | None,
+    data: str | None,
+) -> None:
     suffix = out.suffix.removeprefix(".") if out else ""
     kind = kind.lower() if kind else suffix if suffix in FORMATS else FORMATS[0]
     check_format_name(kind)
     if out is None or out.is_dir():
-        out = (out or path) / f"{network}.{kind}"
+        out = (out or path) / f"{network}{f'-{quantize}' if quantize else ''}.{kind}"
     elif suffix != kind:
         raise InputError(f"A file of format {kind} must end in .{kind}, which {out} does not.")
-    print(api.export(path, out, model=model, network=network))
+    print(api.export(path, out, model=model, network=network, quantize=quantize, data=data))
 
 
 def report(paths: list[Path], out: Path | None) -> None:

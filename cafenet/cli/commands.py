@@ -51,6 +51,7 @@ Source = Annotated[str | None, typer.Argument(help="A recipe, or a run folder.")
 Out = Annotated[Path | None, _option("The run folder. The same command continues it.")]
 Seed = Annotated[int | None, _option("Decides all splits, weights and draws.")]
 Set = Annotated[list[str] | None, _option("KEY=VALUE of any recipe key. May repeat.", "--set")]
+Quantize = Annotated[str | None, _option("int8, for an ONNX file. It is calibrated and measured.")]
 Network = Annotated[
     str, typer.Option(help="searched, uniform, a size such as 25%, or a name such as front-3.")
 ]
@@ -84,6 +85,7 @@ def shrink(
     export: Annotated[
         list[Path] | None, _option("Also write this .onnx, .pt2 or .safetensors file. May repeat.")
     ] = None,
+    quantize: Quantize = None,
     profile: Profile = None,
     out: Out = None,
     seed: Seed = None,
@@ -107,7 +109,7 @@ def shrink(
         seed=seed,
         **settings,
     )
-    actions.shrink(given, out, baseline, export or [])
+    actions.shrink(given, out, baseline, export or [], quantize)
 
 
 def _searching_command(name: str, text: str) -> None:
@@ -227,9 +229,13 @@ def export(
     out: Annotated[Path | None, _option("The file. By default, in the run folder.")] = None,
     model: Model = None,
     network: Network = "searched",
+    quantize: Quantize = None,
+    data: Annotated[
+        str | None, _option("For --quantize, where the run does not know it: as for `shrink`.")
+    ] = None,
 ) -> None:
     """Write a finished network to a file, and check that file against PyTorch."""
-    _actions().export(run, file_format, out, model, network)
+    _actions().export(run, file_format, out, model, network, quantize, data)
 
 
 @app.command()

@@ -14,6 +14,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -119,6 +120,30 @@ def _with_decoder_inputs(network: nn.Module, call: Inputs) -> Inputs:
     return Inputs(call.args, call.kwargs | {"decoder_input_ids": labels.clamp(min=0)})
 
 
+@torch.no_grad()
+def decoder_tokens(network: nn.Module, call: Inputs) -> dict[str, int] | None:
+    """Those of its config, if the model makes its decoder's inputs as `teacher_forced` does."""
+    config = getattr(network, "config", None)
+    start, pad = (getattr(config, f"{name}_token_id", None) for name in ("decoder_start", "pad"))
+    if not (isinstance(start, int) and isinstance(pad, int)):
+        return None
+    tokens = {"start": start, "pad": pad}
+    with suppress(Exception):
+        calls = (call, teacher_forced(call, tokens))
+        outputs = [each.map(torch.clone).feed(network) for each in calls]
+        return None if _answer_otherwise(*outputs) else tokens
+    return None
+
+
+def teacher_forced(call: Inputs, tokens: Mapping[str, int] | None) -> Inputs:
+    """With the labels, one place later, as the decoder's inputs, unless it has those."""
+    if not tokens or "labels" not in call.kwargs or "decoder_input_ids" in call.kwargs:
+        return call
+    inputs = F.pad(call.kwargs["labels"][:, :-1], (1, 0), value=tokens["start"])
+    inputs = inputs.masked_fill(inputs < 0, tokens["pad"])
+    return Inputs(call.args, call.kwargs | {"decoder_input_ids": inputs})
+
+
 def _answers(outputs: Any) -> list[torch.Tensor]:
     return [each for each in tensors_in(plain_outputs(outputs)) if each.ndim]
 
@@ -183,7 +208,7 @@ def traced_onnx(network: nn.Module, call: Inputs, **options: Any) -> bytes:
     return content.getvalue()
 
 
-def onnx_session(graph: Path | bytes, threads: int | None = None) -> Any:
+def onnx_session(graph: Path, threads: int | None = None) -> Any:
     runtime = import_extra("onnxruntime", "onnx")
     options = runtime.SessionOptions()
     options.log_severity_level = 4  # Its errors are raised too.

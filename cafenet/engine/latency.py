@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -16,6 +17,7 @@ import torch
 from pydantic import BaseModel, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 from torch import nn
 
+from cafenet.engine.capture import GRAPHS
 from cafenet.engine.deployment import (
     in_float32,
     onnx_program,
@@ -24,6 +26,7 @@ from cafenet.engine.deployment import (
     without_autocast,
     without_labels,
 )
+from cafenet.engine.quantization import Feed, quantize, schemes_for
 from cafenet.errors import InputError, as_input_error, import_extra
 from cafenet.files import read_text
 from cafenet.hashing import digest
@@ -43,6 +46,12 @@ _PASSES_PER_TURN = 3
 _SLOW_MILLISECONDS = 50
 _SECONDS_PER_SAMPLE = 0.15
 _HELD_OUT_SHARE = 0.2
+_DTYPES = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp64": torch.float64,
+}
 
 Pass = Callable[[], object]
 
@@ -54,13 +63,22 @@ def resolve_target(settings: Target) -> Target:
     return Target.model_validate(chosen | {"threads": settings.threads or usual})
 
 
-def describe_target(target: Target) -> str:
+def precision_of(network: nn.Module) -> str:
+    """That of most of its weights."""
+    weights = list(network.parameters())
+    return max(
+        _DTYPES, key=lambda name: sum(w.numel() for w in weights if w.dtype == _DTYPES[name])
+    )
+
+
+def describe_target(target: Target, with_precision: bool = True) -> str:
     runtime = "ONNX Runtime" if target.runtime == "onnxruntime" else "PyTorch"
     threads = (
         f"{target.threads} thread{'s' * (target.threads > 1)}" if target.threads else "all cores"
     )
     where = f"the CPU with {threads}" if target.device == "cpu" else target.device
-    return f"{runtime} in fp32 at batch size {target.batch_size}, on {where}"
+    precision = f" in {target.precision}" * with_precision
+    return f"{runtime}{precision} at batch size {target.batch_size}, on {where}"
 
 
 def prepare(network: nn.Module, example: Inputs, target: Target) -> Pass:
@@ -70,19 +88,21 @@ def prepare(network: nn.Module, example: Inputs, target: Target) -> Pass:
     problem = f"Cannot time the model in {describe_target(target)}"
     with as_input_error(problem, Exception), torch.no_grad(), _threads(target):
         one_pass = build(copied(network).eval(), batch, target)
-        _turn(one_pass)
+        _turn(one_pass, target)
     return one_pass
 
 
 def time_in_turn(passes: Sequence[Pass], target: Target, seconds: float) -> list[float]:
     """Median milliseconds of each pass, over about `seconds` in all."""
     times: list[list[float]] = [[] for _ in passes]
-    deadline, turns = time.perf_counter() + seconds, 0
     with torch.no_grad(), _threads(target):
+        # A graph has only the addresses of the weights, which the `passes` keep alive.
+        timed = _as_graphs(passes, torch.device(target.device))
+        deadline, turns = time.perf_counter() + seconds, 0
         while turns < _LEAST_TURNS or time.perf_counter() < deadline:
             turns += 1
-            for one_pass, its_times in zip(passes, times, strict=True):
-                its_times += _turn(one_pass)
+            for one_pass, its_times in zip(timed, times, strict=True):
+                its_times += _turn(one_pass, target)
     return [median(its_times) for its_times in times]
 
 
@@ -92,52 +112,85 @@ def least_timing_seconds(pass_seconds: float) -> float:
     return pass_seconds * _LEAST_TURNS * (1 if is_slow else _PASSES_PER_TURN)
 
 
-def _turn(one_pass: Pass) -> list[float]:
+def _turn(one_pass: Pass, target: Target) -> list[float]:
     """A deployed network finds its weights in the cache, so a short first pass is not counted."""
-    if (first := _milliseconds(one_pass)) > _SLOW_MILLISECONDS:
+    if (first := milliseconds(one_pass, target)) > _SLOW_MILLISECONDS:
         return [first]
-    return [_milliseconds(one_pass) for _ in range(1, _PASSES_PER_TURN)]
+    return [milliseconds(one_pass, target) for _ in range(1, _PASSES_PER_TURN)]
 
 
-def _milliseconds(one_pass: Pass) -> float:
+def milliseconds(one_pass: Pass, target: Target) -> float:
+    device = torch.device(target.device)
+    if device.type == "cuda":
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        with torch.cuda.device(device):
+            start.record()
+            one_pass()
+            end.record()
+        end.synchronize()
+        return start.elapsed_time(end)
     started = time.perf_counter()
     one_pass()
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
     return (time.perf_counter() - started) * 1000
 
 
 def _torch_pass(network: nn.Module, batch: Inputs, target: Target) -> Pass:
     device = torch.device(target.device)
     network, batch = network.to(device), batch.map(lambda tensor: tensor.to(device))
+    if precision_of(network) != target.precision:
+        network = network.to(dtype := _DTYPES[target.precision])
+        batch = batch.map(lambda each: each.to(dtype) if each.is_floating_point() else each)
+    return partial(batch.feed, network)
 
-    def one_pass() -> None:
-        batch.feed(network)
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
 
-    return one_pass
+def _as_graphs(passes: Sequence[Pass], device: torch.device) -> Sequence[Pass]:
+    """Launching a small network's kernels takes longer than they run, and a graph leaves that out.
+
+    A network that reads a value from the device cannot be captured, and then none is.
+    """
+    if device.type in GRAPHS:
+        with suppress(Exception), (graphs := GRAPHS[device.type](device)).warming():
+            for one_pass in passes:
+                one_pass()
+            return [graphs.record(one_pass)[0] for one_pass in passes]
+    return passes
 
 
 def _onnx_pass(network: nn.Module, batch: Inputs, target: Target) -> Pass:
     """Of the graph that an export would hold."""
-    import_extra("onnxruntime", "onnx")
-
-    def running(graph: Path | bytes) -> Pass:
-        session = onnx_session(graph, target.threads)
-        feed = {each.name: tensors[each.name].numpy() for each in session.get_inputs()}
-        session.run(None, feed)
-        return lambda: session.run(None, feed)
-
-    with without_autocast():
-        network = network.cpu().float()
+    onnx, _ = (import_extra(module, "onnx") for module in ("onnx", "onnxruntime"))
+    scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    with without_autocast(), scratch:
+        network, path = network.cpu().float(), Path(scratch.name, "timed.onnx")
         (call,) = without_labels(network, [in_float32(batch).map(torch.Tensor.cpu)])
         tensors = {f"input{place}": tensor for place, tensor in enumerate(call.tensors())}
+
+        def running() -> Pass:
+            read = [each.name for each in onnx.load(path, load_external_data=False).graph.input]
+            graph, feeds = path, [{name: tensors[name].numpy() for name in read}]
+            if target.precision == "int8":
+                graph = path.with_name("int8.onnx")
+                quantize(path, graph, schemes_for(network, call)[0], feeds)
+            return session_pass(graph, feeds, target)
+
         # A profile exports hundreds of networks, so the fast exporter is tried first.
         with suppress(Exception):
-            return running(traced_onnx(network, call, input_names=list(tensors)))
-        program = onnx_program(network, call, input_names=list(tensors))
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        program.save(path := Path(scratch, "timed.onnx"))
-        return running(path)
+            path.write_bytes(traced_onnx(network, call, input_names=list(tensors)))
+            return running()
+        onnx_program(network, call, input_names=list(tensors)).save(path)
+        return running()
+
+
+def session_pass(graph: Path, feeds: Sequence[Feed], target: Target) -> Pass:
+    session = onnx_session(graph, target.threads)
+
+    def one_pass() -> object:
+        return [output for feed in feeds for output in session.run(None, feed)]
+
+    one_pass()
+    return one_pass
 
 
 @contextmanager
@@ -268,7 +321,8 @@ def read_profile(path: Path, net: Supernet, example: Inputs) -> Profile:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"]))
         raise InputError(f"{path} is no latency profile: {key}: {problem['msg']}.") from error
-    if missing := Target.model_fields.keys() - profile.target.model_fields_set:
+    # Release 0.1 stated no precision, and timed fp32.
+    if missing := Target.model_fields.keys() - profile.target.model_fields_set - {"precision"}:
         raise InputError(f"{path} is no latency profile: it lacks target.{min(missing)}.")
     untimed = {
         group.name: (group.width, group.max_width)

@@ -31,6 +31,8 @@ from cafenet.zoo.sources import ModelSource
 from supernet.tensors import Inputs
 
 _IMAGES_IN_A_BATCH = 128
+# A folder's images come class by class, so a sample of them takes many small batches.
+_IMAGES_IN_A_SAMPLE = 4
 
 
 class Score(NamedTuple):
@@ -58,18 +60,12 @@ def measure(target: Path, given: UserData, model: ModelSource | None, network: s
             f"{target} does not know where its data is. Give --data, or the batches in Python."
         )
     if not isinstance(data, str | os.PathLike):
-        return _score_on_batches(runner, card, given, device)
+        return score_on_batches(runner, card, given, device)
     if is_data_file(data):
         own = read_data_file(os.fspath(data))
-        return _score_on_batches(runner, card, replace(own.tested(), **given.functions()), device)
-    images = _test_images(card, data, device)
-    if not given.functions():
-        # Whatever the run's own loss made of the outputs, images in classes give an accuracy.
-        is_known = (card.outputs or {}).get("kind") == "classes"
-        card = card.model_copy(
-            update={"outputs": card.outputs if is_known else None, "own_functions": []}
-        )
-    score = _score_on_batches(runner, card, replace(given, val=images), device)
+        return score_on_batches(runner, card, replace(own.tested(), **given.functions()), device)
+    images = images_of(card, data, device)[1]
+    score = score_on_batches(runner, card, replace(given, val=images), device)
     return score._replace(measured_on=f"{sum(len(part.split) for part in images.parts)} images")
 
 
@@ -86,9 +82,15 @@ class _AtItsSize(nn.Module):
         return self.runner(*args, **kwargs)
 
 
-def _score_on_batches(
+def score_on_batches(
     runner: Runner, card: ModelCard, given: UserData, device: torch.device
 ) -> Score:
+    if isinstance(given.val, _Relabelled) and not given.functions():
+        # Whatever the run's own loss made of the outputs, images in classes give an accuracy.
+        is_known = (card.outputs or {}).get("kind") == "classes"
+        card = card.model_copy(
+            update={"outputs": card.outputs if is_known else None, "own_functions": []}
+        )
     is_module = isinstance(runner, nn.Module)
     # The user's own functions may call other methods of their own class.
     is_as_it_was = is_module and not card.input.resized_from
@@ -136,8 +138,13 @@ class _Relabelled:
         return ((inputs, self.indices[labels]) for part in self.parts for inputs, labels in part)
 
 
-def _test_images(card: ModelCard, source: DataSource, device: torch.device) -> _Relabelled:
-    """Read as in the run. Other data than the run's, with no test part, is used whole."""
+def images_of(
+    card: ModelCard, source: DataSource, device: torch.device
+) -> tuple[PlainBatches, _Relabelled]:
+    """The training images and the test images, read as in the run.
+
+    Other data than the run's, with no test part, is tested whole.
+    """
     if not (stored := card.data):
         raise InputError(
             "This network was made on your own batches, whose preprocessing only you know. Give "
@@ -167,7 +174,8 @@ def _test_images(card: ModelCard, source: DataSource, device: torch.device) -> _
     batcher = Batcher(card.input.mean or [], card.input.std or [], device)
     splits = [data.train, data.test] if is_foreign else [data.test]
     parts = [PlainBatches(split, batcher, _IMAGES_IN_A_BATCH) for split in splits]
-    return _Relabelled(parts, _class_indices(data, card.classes).to(device))
+    train = PlainBatches(data.train, batcher, _IMAGES_IN_A_SAMPLE)
+    return train, _Relabelled(parts, _class_indices(data, card.classes).to(device))
 
 
 def _class_indices(data: Data, known: list[str]) -> torch.Tensor:

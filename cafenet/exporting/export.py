@@ -2,18 +2,25 @@
 
 import math
 import os
+import shutil
 import tempfile
 import warnings
-from collections.abc import Iterable
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from cafenet.engine.deployment import in_float32, plain_outputs, without_autocast, without_labels
+from cafenet.engine.deployment import (
+    decoder_tokens,
+    in_float32,
+    plain_outputs,
+    without_autocast,
+    without_labels,
+)
 from cafenet.errors import InputError, as_input_error, import_extra
 from cafenet.exporting.formats import (
     Runner,
@@ -31,6 +38,7 @@ from cafenet.exporting.inputs import (
     size_choices,
 )
 from cafenet.files import PARTIAL, replacing
+from cafenet.report.summary import FileRow, files_table
 from cafenet.runs.card import Limits, ModelCard, read_card
 from cafenet.runs.examples import example_calls, load_examples
 from cafenet.runs.folder import EXAMPLES, RunFolder
@@ -80,6 +88,9 @@ class Export:
     """Outside them, the file raises an error."""
     weights: Path | None
     """A second file that must go with it, where they are too large for one ONNX file."""
+    rows: Sequence[FileRow] = ()
+    """Of int8: the original and the small network, each in fp32 and in int8. The last is this."""
+    timed_in: str = ""
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -87,10 +98,26 @@ class Export:
     def __repr__(self) -> str:
         inputs = (f"{name} ({', '.join(map(str, shape))})" for name, shape in self.inputs.items())
         files = f"{self.path}, with its weights in {self.weights}" if self.weights else self.path
+        check = f"Its outputs are within {self.error:.1e} of PyTorch's."
         return (
-            f"Wrote {files}. Its outputs are within {self.error:.1e} of PyTorch's.\n"
+            f"Wrote {files}. {'It computes in int8.' if self.rows else check}\n"
             f"It takes {', '.join(inputs)}, and returns {', '.join(self.outputs)}."
-        ) + "".join(f" It needs a {_range(name, *each)}." for name, each in self.limits.items())
+            + "".join(f" It needs a {_range(name, *each)}." for name, each in self.limits.items())
+            + (f"\n\n{files_table(self.rows, self.timed_in)}" if self.rows else "")
+        )
+
+
+@dataclass(frozen=True)
+class Draft:
+    """An export that lies in a scratch folder, with what it was checked against."""
+
+    export: Export
+    card: ModelCard
+    network: nn.Module
+    checks: list[Inputs]
+
+    def published(self, path: Path) -> Export:
+        return replace(self.export, path=path, weights=_publish(self.export.path, path))
 
 
 def _range(name: str, low: int, high: int | None) -> str:
@@ -126,6 +153,13 @@ def _taken(path: Path) -> InputError:
 
 def export_network(exportable: Exportable, path: Path, example: Any = None) -> Export:
     """`example` is the user's inputs to trace, in place of the stored calls."""
+    with checked_draft(exportable, path, example) as draft:
+        return draft.published(path)
+
+
+@contextmanager
+def checked_draft(exportable: Exportable, path: Path, example: Any) -> Iterator[Draft]:
+    """It is deleted when the block ends."""
     check_destination(path)
     calls = exportable.calls if example is None else _given_calls(example)
     if not calls:
@@ -134,24 +168,36 @@ def export_network(exportable: Exportable, path: Path, example: Any = None) -> E
             "cafenet.export(folder, path, model=model, example=inputs)."
         )
     precision = without_autocast() if path.suffix == ".onnx" else nullcontext()
-    problem = as_input_error(f"Cannot write {path}", OSError)
-    with torch.inference_mode(False), seeded(0), precision, problem:
-        network, calls = _deployed(exportable, calls, path)
-        failures: list[str] = []
-        for sizes in size_choices(network, calls):
-            try:
-                export = _checked_export(network, exportable, sizes, path)
-            except _Unfaithful as failure:
-                failures.append(str(failure))
-                cause = failure.__cause__
-                continue
-            if failures:
-                warnings.warn(
-                    f"{path} takes only the shapes {export.inputs}. With more sizes free: "
-                    f"{failures[0]}",
-                    stacklevel=3,
-                )
-            return export
+    home = next(each for each in path.absolute().parents if each.exists())
+    with (
+        as_input_error(f"Cannot write {path}", OSError),
+        tempfile.TemporaryDirectory(PARTIAL, ".", home, ignore_cleanup_errors=True) as scratch,
+        torch.inference_mode(False),
+        seeded(0),
+        precision,
+    ):
+        yield _freest_draft(_deployed(exportable, calls, path), path, Path(scratch))
+
+
+def _freest_draft(deployed: Exportable, path: Path, scratch: Path) -> Draft:
+    failures: list[str] = []
+    for number, sizes in enumerate(size_choices(deployed.network, deployed.calls)):
+        # Under its final name, by which a large ONNX file refers to its weights.
+        (file := scratch / str(number) / path.name).parent.mkdir()
+        try:
+            draft = _checked(deployed, sizes, path, file)
+        except _Unfaithful as failure:
+            failures.append(str(failure))
+            cause = failure.__cause__
+            shutil.rmtree(file.parent, ignore_errors=True)
+            continue
+        if failures:
+            warnings.warn(
+                f"{path} takes only the shapes {draft.export.inputs}. With more sizes free: "
+                f"{failures[0]}",
+                stacklevel=6,
+            )
+        return draft
     raise InputError(f"Cannot export to {path}: {failures[-1]}") from cause
 
 
@@ -169,47 +215,42 @@ def _given_calls(example: Any) -> list[Inputs]:
     return example_calls(call)
 
 
-def _deployed(
-    exportable: Exportable, calls: list[Inputs], path: Path
-) -> tuple[nn.Module, list[Inputs]]:
+def _deployed(exportable: Exportable, calls: list[Inputs], path: Path) -> Exportable:
     network = copied(exportable.network).cpu().eval()
     calls = [resized(call, exportable.card) for call in calls]
     if path.suffix == ".onnx" and (others := _precisions(network) - {torch.float32}):
         warnings.warn(
             f"The model is {others.pop()}, which ONNX Runtime cannot check on a CPU. "
             f"{path} holds it in float32.",
-            stacklevel=4,
+            stacklevel=6,
         )
         network, calls = network.float(), list(map(in_float32, calls))
-    return network, without_labels(network, calls)
+    inputs = without_labels(network, calls)
+    card = exportable.card.model_copy(update={"decoder_tokens": decoder_tokens(network, calls[0])})
+    return Exportable(network, card, inputs, exportable.original)
 
 
 def _precisions(network: nn.Module) -> set[torch.dtype]:
     return {each.dtype for each in network.parameters() if each.is_floating_point()}
 
 
-def _checked_export(
-    network: nn.Module, exportable: Exportable, sizes: FreeSizes, path: Path
-) -> Export:
-    home = next(each for each in path.absolute().parents if each.exists())
-    # Under its final name, by which a large ONNX file refers to its weights.
-    with tempfile.TemporaryDirectory(PARTIAL, ".", home, ignore_cleanup_errors=True) as scratch:
-        draft = Path(scratch, path.name)
-        try:
-            card = _card_of_export(exportable.card, network, sizes, path)
-            limits = write_export(draft, network, card, sizes)
-            least, most = limits.get(BATCH, (1, None))
-            if least > 1 or (most and most < LARGEST_BATCH):
-                raise _Unfaithful(f"It would hold only for a {_range(BATCH, least, most)}.")
-            runner, _ = open_export(draft, exportable.original)
-            error = _largest_difference(network, runner, sizes.checks_within(limits))
-        except (InputError, OSError, _Unfaithful):
-            raise
-        except Exception as failure:
-            raise _Unfaithful(_cause(failure, path)) from failure
-        weights = _publish(draft, path)
+def _checked(deployed: Exportable, sizes: FreeSizes, path: Path, file: Path) -> Draft:
+    network = deployed.network
+    try:
+        card = _card_of_export(deployed.card, network, sizes, path)
+        limits = write_export(file, network, card, sizes)
+        least, most = limits.get(BATCH, (1, None))
+        if least > 1 or (most and most < LARGEST_BATCH):
+            raise _Unfaithful(f"It would hold only for a {_range(BATCH, least, most)}.")
+        (runner, stored), checks = open_export(file, deployed.original), sizes.checks_within(limits)
+        error = _largest_difference(network, runner, checks)
+    except (InputError, OSError, _Unfaithful):
+        raise
+    except Exception as failure:
+        raise _Unfaithful(_cause(failure, path)) from failure
     outputs = leaves((card.signature or {})["outputs"])
-    return Export(path, card.inputs or {}, outputs, error, limits, weights)
+    export = Export(file, card.inputs or {}, outputs, error, limits, None)
+    return Draft(export, stored, network, checks)
 
 
 @torch.no_grad()
@@ -219,7 +260,7 @@ def _card_of_export(card: ModelCard, network: nn.Module, sizes: FreeSizes, path:
         warnings.warn(
             f"The model finds nothing in the example, so the check of {path} says little. "
             "Give another as `example`.",
-            stacklevel=6,
+            stacklevel=9,
         )
     names = signature(network, sizes.traced, outputs)
     inputs = dict(zip(leaves([names["args"], names["kwargs"]]), sizes.shapes(), strict=True))
@@ -256,7 +297,7 @@ def _cause(error: BaseException, path: Path) -> str:
 
 def _largest_difference(network: nn.Module, runner: Runner, calls: list[Inputs]) -> float:
     tolerance = _HALF_TOLERANCE if _precisions(network) & HALVES else _TOLERANCE
-    errors = [_difference(network, runner, call) for call in calls]
+    errors = [difference(network, runner, call) for call in calls]
     for call, error in zip(calls, errors, strict=True):
         if error > tolerance:
             shapes = ", ".join(str(tuple(each.shape)) for each in call.tensors()[:3])
@@ -265,7 +306,7 @@ def _largest_difference(network: nn.Module, runner: Runner, calls: list[Inputs])
 
 
 @torch.no_grad()
-def _difference(network: nn.Module, runner: Runner, call: Inputs) -> float:
+def difference(network: nn.Module, runner: Runner, call: Inputs) -> float:
     expected, actual = (
         tensors_in(plain_outputs(call.map(torch.clone).feed(each))) for each in (network, runner)
     )

@@ -10,7 +10,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from cafenet.engine.deployment import Plain, onnx_program, onnx_session, plain, quietly, traced_onnx
+from cafenet.engine.deployment import (
+    Plain,
+    onnx_program,
+    onnx_session,
+    plain,
+    quietly,
+    teacher_forced,
+    traced_onnx,
+)
+from cafenet.engine.quantization import Feed
 from cafenet.errors import InputError, as_input_error, did_you_mean, import_extra
 from cafenet.exporting.inputs import FreeSizes, as_traced, filled, leaves, picked
 from cafenet.runs.card import Limits, ModelCard, read_card
@@ -68,17 +77,20 @@ def files_of_export(path: Path) -> list[Path]:
     return [path, *(each for each in [path.with_name(f"{path.name}.data")] if each.name in places)]
 
 
-def open_export(path: Path, model: ModelSource | None) -> tuple[Runner, ModelCard]:
+def open_export(
+    path: Path, model: ModelSource | None, feeds: list[Feed] | None = None
+) -> tuple[Runner, ModelCard]:
+    """What an ONNX graph is then given is added to `feeds`."""
     check_format_name(path.suffix.removeprefix("."))
     if path.suffix == ".safetensors":
         return load_network(path, model)
     with as_input_error(f"{path} is damaged, or no export of CafeNet's", Exception), quietly():
-        run, text = (_read_onnx if path.suffix == ".onnx" else _read_pt2)(path)
+        run, text = _read_onnx(path, feeds) if path.suffix == ".onnx" else _read_pt2(path)
         card = read_card(json.loads(text), path)
     names = card.signature or _ONE_TENSOR
 
     def runner(*args: Any, **kwargs: Any) -> Any:
-        call = as_traced(names, Inputs(args, kwargs))
+        call = as_traced(names, teacher_forced(Inputs(args, kwargs), card.decoder_tokens))
         outputs = run(
             picked(names["args"], plain(call.args)), picked(names["kwargs"], plain(call.kwargs))
         )
@@ -183,6 +195,14 @@ def _write_onnx(path: Path, network: nn.Module, card: ModelCard, sizes: FreeSize
     return limits
 
 
+def replace_card(path: Path, card: ModelCard) -> None:
+    """Of an ONNX file. Any other metadata goes."""
+    onnx = import_extra("onnx", "onnx")
+    model = onnx.load(path, load_external_data=False)
+    onnx.helper.set_model_props(model, {_CARD_KEY: json.dumps(card.as_json())})
+    path.write_bytes(model.SerializeToString())
+
+
 def _enforce(graph: Any, place: int, dim: int, low: int, high: int | None) -> None:
     """ONNX has no assertion. So an input is reshaped to the nearest size within the limits."""
     ir, given = import_extra("onnx_ir", "onnx"), graph.inputs[place]
@@ -201,7 +221,7 @@ def _enforce(graph: Any, place: int, dim: int, low: int, high: int | None) -> No
     graph.insert_before(graph[0], nodes)
 
 
-def _read_onnx(path: Path) -> tuple[Runner, str]:
+def _read_onnx(path: Path, feeds: list[Feed] | None) -> tuple[Runner, str]:
     session = onnx_session(path)
     declared = session.get_inputs()
 
@@ -210,6 +230,8 @@ def _read_onnx(path: Path) -> tuple[Runner, str]:
             each.name: (tensor.float() if each.type == "tensor(float)" else tensor).numpy()
             for each, tensor in zip(declared, tensors_in((args, kwargs)), strict=True)
         }
+        if feeds is not None:
+            feeds.append(feed)
         return [torch.from_numpy(array) for array in session.run(None, feed)]
 
     return run, session.get_modelmeta().custom_metadata_map[_CARD_KEY]

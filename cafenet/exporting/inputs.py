@@ -170,7 +170,7 @@ def _free_lengths(network: nn.Module, batch: FreeSizes, others: Sequence[FreeSiz
     """
     names, checks = dict(batch.names), [call for each in (batch, *others) for call in each.checks]
     tensors, found = batch.traced.tensors(), 0
-    for sizes, axes in _tied_axes([each.traced for each in (batch, *others)]).items():
+    for (_, sizes), axes in _tied_axes([each.traced for each in (batch, *others)]).items():
         is_sequence = any(tensors[place].ndim <= _MOST_SEQUENCE_DIMS for place, _ in axes)
         is_sequence &= not batch.traced.is_listed()
         tried = _other_lengths(network, batch.traced, axes) if is_sequence else []
@@ -188,13 +188,21 @@ def _free_lengths(network: nn.Module, batch: FreeSizes, others: Sequence[FreeSiz
     return FreeSizes(batch.traced, names, checks)
 
 
-def _tied_axes(calls: Sequence[Inputs]) -> dict[tuple[int, ...], list[Axis]]:
-    """By their size in each call. Those that always agree, as tokens and their mask do, are one."""
-    tied: dict[tuple[int, ...], list[Axis]] = {}
+def _tied_axes(calls: Sequence[Inputs]) -> dict[tuple[bool, tuple[int, ...]], list[Axis]]:
+    """By their size in each call. Those that always agree, as tokens and their mask do, are one.
+
+    A decoder's stay apart, even where both sides were padded to one length.
+    """
+    tied: dict[tuple[bool, tuple[int, ...]], list[Axis]] = {}
+    keys = [key for key, value in calls[0].kwargs.items() for _ in tensors_in(value)]
+    keys = [""] * len(tensors_in(calls[0].args)) + keys
     for place, alike in enumerate(zip(*(call.tensors() for call in calls), strict=True)):
         for dim in range(1, alike[0].ndim):
             if alike[0].shape[dim] > 1:
-                tied.setdefault(tuple(each.shape[dim] for each in alike), []).append((place, dim))
+                sizes = tuple(each.shape[dim] for each in alike)
+                tied.setdefault((keys[place].startswith("decoder_"), sizes), []).append(
+                    (place, dim)
+                )
     return tied
 
 

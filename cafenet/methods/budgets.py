@@ -51,6 +51,7 @@ def traced(
             space.align,
             space.widen,
             bin_size=recipe.search.last_bin_size,
+            least_align=space.least_align,
             freeze=space.freeze,
             dimensions=space.dimensions,
             more_inputs=more_inputs,

@@ -12,7 +12,14 @@ import torch
 from torch import nn
 
 from cafenet.engine.hardware import Runtime
-from cafenet.engine.latency import Profile, find_profile, least_timing_seconds, prepare
+from cafenet.engine.latency import (
+    Profile,
+    find_profile,
+    least_timing_seconds,
+    milliseconds,
+    precision_of,
+    prepare,
+)
 from cafenet.engine.schedule import Countdown
 from cafenet.engine.writer import RunWriter
 from cafenet.errors import InputError, as_input_error
@@ -37,12 +44,14 @@ from flops.constraints import Constraints
 from supernet.fit_config import ConfigShapes
 from supernet.network import Supernet
 from supernet.space import SearchSpace
-from supernet.tensors import Inputs
+from supernet.tensors import Inputs, device_of
 
 # Of a time limit: for reading and trying the calibration batches, and for the whole call.
 _READING_SHARE = 0.05
 _AIMED_SHARE = 0.98
 _TIMING_SECONDS = 0.5
+# Tensor cores read channels in eights, and other widths are padded or get slower kernels.
+_CUDA_ALIGN = 8
 
 
 @dataclass(frozen=True)
@@ -107,6 +116,8 @@ def open_context(
         recipe = _under_preset(settings, command)
         task, test = _task(request, sources, recipe, runtime, stack)
         example = task.inputs(task.model, task.train.first)
+        settings = _as_deployed(request, recipe, model, example) | settings
+        recipe = _under_preset(settings, command)
         runtime = replace(runtime, hardware=tried_hardware(task, recipe, runtime))
         with progress.task("Tracing the model", 1):
             start = working_copy(model, runtime.hardware.device)
@@ -185,6 +196,21 @@ def _under_preset(settings: Flat, command: str, name: str = "convnet") -> Recipe
     return validate(preset | settings | chosen, command)
 
 
+def _as_deployed(request: Request, recipe: Recipe, model: nn.Module, example: Inputs) -> Flat:
+    """The defaults that follow from where the model runs. A run or a profile brings its own."""
+    latency = recipe.latency
+    if request.manifest or latency.profile or latency.runtime != "pytorch":
+        return {}
+    given = request.model if isinstance(request.model, nn.Module) else model
+    is_chosen = "device" in latency.model_fields_set or latency.threads
+    device = latency.device if is_chosen else str(device_of(given))
+    defaults: Flat = {"latency.precision": precision_of(model)}
+    if not device.startswith(("cpu", "meta")):
+        # One example leaves most of a GPU idle, and so takes as long at any width.
+        defaults |= {"latency.device": device, "latency.batch_size": max(1, example.batch_size())}
+    return defaults | ({"space.least_align": _CUDA_ALIGN} if device.startswith("cuda") else {})
+
+
 def _with_preset(
     request: Request, settings: Flat, net: Supernet, task: Task, runtime: Runtime
 ) -> Recipe:
@@ -246,8 +272,8 @@ def _tried_timing(model: nn.Module, example: Inputs, recipe: Recipe) -> float:
     one_pass = prepare(model, example, recipe.latency)
     prepared = time.perf_counter()
     with torch.no_grad():
-        one_pass()
-    return prepared - started + least_timing_seconds(time.perf_counter() - prepared)
+        seconds = milliseconds(one_pass, recipe.latency) / 1000
+    return prepared - started + least_timing_seconds(seconds)
 
 
 def _deadline(

@@ -122,6 +122,8 @@ def parse_assignment(assignment: str) -> Flat:
 def validate(settings: Flat, command: str = "run") -> Recipe:
     _check_keys(settings, command)
     defaults = (_defaults_of_shrink if command == "shrink" else _defaults_of_run)(settings)
+    if settings.get("latency.precision") == "int8":
+        defaults["latency.runtime"] = "onnxruntime"
     settings = {key: _listed(key, value) for key, value in (defaults | settings).items()}
     try:
         recipe = Recipe.model_validate(nested(settings))
@@ -201,6 +203,12 @@ def _listed(key: str, value: Any) -> Any:
 def _check_combinations(recipe: Recipe) -> None:
     if recipe.latency.runtime == "onnxruntime" and recipe.latency.device != "cpu":
         raise InputError("ONNX Runtime is timed on the CPU only, so latency.device must be cpu.")
+    precision, is_onnx = recipe.latency.precision, recipe.latency.runtime == "onnxruntime"
+    if precision != "fp32" and (precision == "int8") != is_onnx:
+        raise InputError(
+            f"latency.runtime={recipe.latency.runtime} is not timed in {precision}. ONNX Runtime "
+            "takes fp32 and int8, and PyTorch all but int8."
+        )
     if recipe.search.flops_exponent and recipe.search.metric != "accuracy":
         raise InputError("search.flops_exponent weighs an accuracy. Set search.metric=accuracy.")
     if recipe.retrain.distill and not recipe.weights:

@@ -65,6 +65,9 @@ class AugmentSettings(Settings):
 class SpaceSettings(Settings):
     align: int = Field(default=8, ge=1, le=1024)
     """Widths are multiples of this. It halves in narrow groups."""
+    least_align: int = Field(default=1, ge=1, le=1024)
+    """It halves no further than this. 8 where `latency.device` is a CUDA device, which is slow at
+    other widths."""
     min_ratio: float = Field(default=0.1, ge=0, le=1)
     """The least share of the model's width that a group keeps."""
     freeze: list[str] = []
@@ -282,12 +285,16 @@ class ShrinkSettings(ScheduleSettings):
 class Target(Settings):
     runtime: Literal["pytorch", "onnxruntime"] = "pytorch"
     """What networks are timed in, for a latency budget and for the report."""
+    precision: Literal["fp32", "bf16", "fp16", "fp64", "int8"] = "fp32"
+    """In PyTorch, the model's own unless you set it. `int8` is that of an export with `quantize`,
+    and is timed in ONNX Runtime."""
     batch_size: int = Field(default=1, ge=1, le=65_536)
-    """Examples in a timed pass."""
+    """Examples in a timed pass. On a GPU, those of a training batch unless you set it."""
     threads: int | None = Field(default=None, ge=1, le=1024)
     """CPU threads of that pass. Unset: the runtime's default."""
     device: str = "cpu"
-    """A torch device. ONNX Runtime is timed on the CPU only."""
+    """A torch device: the one that the model came on, unless you set it or `threads`. ONNX Runtime
+    is timed on the CPU only."""
 
 
 class LatencySettings(Target):

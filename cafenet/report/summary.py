@@ -2,7 +2,9 @@
 
 import html
 import math
+from collections.abc import Sequence
 from statistics import NormalDist, fmean
+from typing import NamedTuple
 
 from cafenet.runs.result import Comparison, Measurement, ResultFile, ScoreKey
 from flops.budget import format_costs, format_count
@@ -20,6 +22,28 @@ _STOPS = {
     "narrowest": "It stopped because nothing more can be cut.",
 }
 _FRUITLESS = {"max_drop": "stayed within max_drop", "time_limit": "was found within the time limit"}
+
+
+class FileRow(NamedTuple):
+    """An ONNX file, as it was measured."""
+
+    name: str
+    metric: float | None
+    """On `val`. None where the user's function cannot take a file."""
+    metric_name: str
+    is_accuracy: bool
+    latency_ms: float
+    file_bytes: int
+
+
+def files_table(rows: Sequence[FileRow], timed_in: str) -> str:
+    table = [["", rows[0].metric_name, "latency", "file size"]]
+    for name, metric, _, is_accuracy, latency, size in rows:
+        score = (
+            "unknown" if metric is None else f"{metric:.2f}%" if is_accuracy else f"{metric:.4g}"
+        )
+        table.append([name, score, format_costs({"latency": latency}), _format_bytes(size)])
+    return f"{_aligned(table)}\n\nThese files were timed in {timed_in}."
 
 
 def comparison_table(result: Comparison) -> Table:
@@ -126,7 +150,10 @@ def _speed(result: Comparison) -> str:
     if before >= _LEAST_SPEED_UP * after:
         return f"It is {before / after:.2f} times as fast, in {result.timed_in}."
     share = f"{after / before:.0%} of its time"
-    return f"It is no faster than the original: it takes {share}, in {result.timed_in}."
+    sentence = f"It is no faster than the original: it takes {share}, in {result.timed_in}."
+    if "latency" in result.budget or result.searched.flops >= result.base.flops:
+        return sentence
+    return f"{sentence} Fewer FLOPs save no time here, so give a latency budget: latency=70%."
 
 
 def _other_cuts(result: Comparison) -> list[str]:

@@ -1,7 +1,7 @@
 """The model card: what a network's file must tell to be used without its run."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -58,6 +58,9 @@ class ModelCard(BaseModel, frozen=True, protected_namespaces=()):
     limits: Limits | None = None
     signature: dict[str, Any] | None = None
     takes_one_example: bool | None = None
+    decoder_tokens: dict[str, int] | None = None
+    """Of an encoder-decoder: with which `decoder_input_ids` "start", and by which they "pad"."""
+    int8: Literal["static", "dynamic"] | None = None
 
     def as_json(self) -> dict[str, Any]:
         content = {"format": FORMAT, **self.model_dump(mode="json", exclude_none=True)}

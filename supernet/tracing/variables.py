@@ -57,10 +57,14 @@ def find_variables(
     frozen: Mapping[str, str],
     within_heads: bool,
     align: int,
+    least_align: int,
     widen: float,
 ) -> Variables:
     def atom_counts(tied: DependencyGroup) -> list[int]:
-        return [width // tied.unit for width in _variable(tied, align, widen).legal_widths()]
+        return [
+            width // tied.unit
+            for width in _variable(tied, align, least_align, widen).legal_widths()
+        ]
 
     traced = trace_model(model, example, more, within_heads or "heads" not in dimensions)
     requested, layers = frozen_by_name(traced, freeze)
@@ -71,7 +75,7 @@ def find_variables(
     ]
     grouping = checked_grouping(traced, requested + _left_out(traced, dimensions), atom_counts)
     traced.graph.attributes |= stated_sizes(traced, grouping)
-    groups = [_variable(tied, align, widen) for tied in grouping.groups]
+    groups = [_variable(tied, align, least_align, widen) for tied in grouping.groups]
     layout, unrun = grouping.layout(), unrun_layers(traced)
     if unrun and groups:
         listed = ", ".join(unrun[:_NAMED_LAYERS]) + ", ..." * (len(unrun) > _NAMED_LAYERS)
@@ -125,9 +129,9 @@ def find_variables(
     )
 
 
-def _variable(tied: DependencyGroup, align: int, widen: float) -> Variable:
+def _variable(tied: DependencyGroup, align: int, least_align: int, widen: float) -> Variable:
     width = len(tied.atoms) * tied.unit
-    step = aligned_step(width, tied.unit, align)
+    step = aligned_step(width, tied.unit, align, least_align)
     max_width = max(width, round(width * widen / step) * step) if widen > 1 else width
     variable = Variable(tied.name, tied.layers, width, max_width, step, step, unit=tied.unit)
     return replace(variable, mixed=tied.mixed, dimension="heads" if tied.is_heads else "width")

@@ -14,6 +14,13 @@ def test_alignment_halves_in_narrow_groups(width, unit, align, step):
     assert aligned_step(width, unit, align) == step
 
 
+@pytest.mark.parametrize(
+    ("width", "align", "step"), [(16, 8, 8), (12, 8, 8), (32, 32, 8), (16, 4, 4), (6, 8, 1)]
+)
+def test_alignment_halves_no_further_than_the_least(width, align, step):
+    assert aligned_step(width, 1, align, least_align=8) == step
+
+
 def test_a_bin_is_beta_times_the_ratio_of_sensitivities():
     assert sensitive_bins([100, 50, 25], [1, 1, 1], [256] * 3, bin_size=4) == [4, 8, 16]
 

@@ -106,6 +106,19 @@ def test_an_encoder_decoder_takes_its_decoders_tokens_in_place_of_labels():
     assert "loss" not in file.outputs
 
 
+def test_an_encoder_decoder_takes_any_two_lengths_and_is_evaluated_with_its_labels():
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=20, decoder_start_token_id=2, **sizes)
+    model = transformers.T5ForConditionalGeneration(config).eval()
+    batch = {"input_ids": torch.randint(3, 20, (4, 6)), "labels": torch.randint(3, 20, (4, 6))}
+    batch["labels"][0, 2] = -100
+    file = export(model, "a.pt2", batch)
+    assert file.inputs["input_ids"] != file.inputs["decoder_input_ids"]
+    batch["labels"] = batch["labels"][:, :4].contiguous()
+    value = cafenet.evaluate("a.pt2", [batch], metric=lambda out, _: out.logits.square().sum())
+    assert value == pytest.approx(model(**batch).logits.square().sum().item(), rel=1e-4)
+
+
 def test_the_weights_of_a_large_onnx_file_lie_beside_it(monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
         patch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 100)

@@ -77,6 +77,12 @@ def test_the_verdict_is_in_plain_words(result, words):
     assert words in verdict(result)
 
 
+def test_a_latency_budget_is_named_only_where_it_would_help():
+    assert "latency=" in verdict(shrunk(latency=2.1))
+    assert "latency=" not in verdict(shrunk())
+    assert "latency=" not in verdict(shrunk(latency=2.1, budget={"latency": 3.0}))
+
+
 def test_a_collapse_is_said_first_and_only_where_there_is_one():
     assert verdict(shrunk(collapsed=True, training_discarded=True)).startswith(
         "The result has collapsed"

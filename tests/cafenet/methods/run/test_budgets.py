@@ -137,7 +137,8 @@ def test_both_runtimes_are_really_timed(cli, stripes, runtime):
     )
     assert cli("profile", TINY, "--data", stripes, *options).status == 0
     profile = read_json("latency.json")
-    assert profile["target"] == {"runtime": runtime, "batch_size": 2, "threads": 1, "device": "cpu"}
+    asked = {"runtime": runtime, "batch_size": 2, "threads": 1}
+    assert profile["target"] == asked | {"device": "cpu", "precision": "fp32"}
     assert profile["base_ms"] > 0
     assert profile["terms"]
 
