@@ -40,8 +40,9 @@ from cafenet.tasks.calls import BatchLoss, Metric
 from cafenet.tasks.data_file import UserData
 from cafenet.tasks.images.loading import DataSource
 from cafenet.tasks.metrics import Evaluate
+from cafenet.zoo.hugging_face import is_saved_folder, pretrained
 from cafenet.zoo.network_files import load_network
-from cafenet.zoo.sources import ModelSource, is_users_code
+from cafenet.zoo.sources import ModelSource, build_model, is_users_code
 from cafenet.zoo.weights import PRETRAINED
 from supernet.tensors import device_of
 
@@ -263,19 +264,24 @@ def load(
     """A stored network of `shrink` or `run`, on the CPU and in eval mode.
 
     Args:
-        run: A run folder, or a safetensors export.
+        run: A run folder, a safetensors export, or a folder that `save_pretrained` wrote.
         model: The original module or its factory, where the class is your own. Left unchanged.
         network: "searched" (the first result), "uniform", a size such as "25%", or a name such
             as "front-3".
     """
-    path = user_path(run)
-    return load_network(
-        path if path.is_file() else RunFolder(path).finished_network(network), model
-    )[0]
+    path, folder = user_path(run), RunFolder(run)
+    if path.is_file():
+        return Exportable.without_calls(*load_network(path, model), model).handed_out()
+    if folder.exists() or not is_saved_folder(path):
+        return Exportable.read(folder, network, model).handed_out()
+    if network != "searched":
+        raise InputError(f"{path} holds one network, so {network!r} would go unused.")
+    given = model if model is None or isinstance(model, nn.Module) else build_model(model)
+    return pretrained(str(path), given)
 
 
 def export(
-    run: PathLike,
+    run: PathLike | nn.Module,
     path: PathLike,
     *,
     model: ModelSource | None = None,
@@ -291,12 +297,12 @@ def export(
     """Write a stored network to a file, and check that file against PyTorch.
 
     Args:
-        run: The folder of `shrink` or `run`.
+        run: The folder of `shrink` or `run`; or a module, such as a result's that you have trained.
         path: Its ending chooses the format: .onnx, .pt2 or .safetensors.
         model: As for `load`.
         network: As for `load`.
         example: Inputs to trace in place of the stored ones: a tensor, a tuple of arguments or a
-            dict of keyword arguments.
+            dict of keyword arguments. A module that is no result's needs them.
         quantize: "int8" for an ONNX file that is calibrated and measured on `data`. The original
             is measured beside it, if that is the `model` given.
         data: With `quantize`: a pair (train, val), or a name or a path, as `--data`. By default,
@@ -308,13 +314,19 @@ def export(
         UserData(None, None, None, loss, metric, batch_loss, evaluate),
     )
     check_quantize(quantize, [path], data is not None or bool(functions.functions()))
-    exportable = Exportable.read(folder := RunFolder(run), network, model)
+    if not isinstance(run, nn.Module):
+        exportable = Exportable.read(folder := RunFolder(run), network, model)
+    elif model is not None or network != "searched":
+        raise InputError("A module is exported as it is, so `model` and `network` would go unused.")
+    else:
+        exportable, folder = Exportable.of(run, example), None
     if not quantize:
         return export_network(exportable, path, example)
-    own = Int8Data.given(
-        folder.images().get("data") if data is None else data, functions, exportable
-    )
-    return export_int8(exportable, trained_original(folder, exportable), own, path, example)
+    if folder and data is None:
+        data = folder.images().get("data")
+    original = trained_original(folder, exportable) if folder else None
+    own = Int8Data.given(data, functions, exportable)
+    return export_int8(exportable, original, own, path, example)
 
 
 def evaluate(

@@ -78,7 +78,7 @@ class Measured:
 
     @property
     def model(self) -> nn.Module:
-        return self._networks.get(self._name).network
+        return self._networks.get(self._name).handed_out()
 
     def export(self, path: str | os.PathLike[str], **options: Any) -> Export:
         """As `Result.export`, for this network."""

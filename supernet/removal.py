@@ -1,15 +1,14 @@
 """Take blocks out of a model, and leave what counts or numbers them right."""
 
 import re
-from collections import OrderedDict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from supernet.huggingface import configs
-from supernet.huggingface.saving import ORIGINS
+from supernet.huggingface.modeling_pruned import keep_children
 from supernet.layout import feature_taps
 
 _COUNTS_BLOCKS = re.compile(r"depth|(n|num)_?\w*(layer|block)s?")
@@ -29,11 +28,11 @@ class Stack:
 def remove_blocks(model: nn.Module, stack: Stack, keys: Collection[str]) -> None:
     container = model.get_submodule(stack.name)
     if stack.leaves_identity:
-        _keep(container, list(container._modules), keys)
+        keep_children(container, list(container._modules), keys)
         return
     children = list(container._modules.items())
     kept = [index for index, (key, _) in enumerate(children) if key not in keys]
-    _keep(container, [children[index][0] for index in kept], ())
+    keep_children(container, [children[index][0] for index in kept], ())
     for new, old in enumerate(kept):
         for module, name in cache_indices(container[new]):  # type: ignore[index]
             if vars(module)[name] == old:
@@ -71,52 +70,3 @@ def cache_indices(block: nn.Module) -> list[tuple[nn.Module, str]]:
         for name in ("layer_idx", "layer_id")
         if type(vars(module).get(name)) is int
     ]
-
-
-def removals(model: nn.Module) -> dict[str, Any]:
-    """For `repeat_removals`, as JSON. Outer containers come first, as they decide inner names."""
-    return {
-        name: {
-            "kept": list(vars(module)[ORIGINS]),
-            "identities": [
-                key
-                for key, child in zip(vars(module)[ORIGINS], module._modules.values(), strict=True)
-                if type(child) is nn.Identity
-            ],
-        }
-        for name, module in model.named_modules()
-        if _has_origins(module)
-    }
-
-
-def repeat_removals(model: nn.Module, stored: Mapping[str, Any]) -> None:
-    """`model` may be the original, or may lack some of these blocks already."""
-    for name, record in stored.items():
-        container = model.get_submodule(name)
-        keys = dict(zip(_origins(container), container._modules, strict=True))
-        kept, identities = ([keys[key] for key in record[part]] for part in ("kept", "identities"))
-        _keep(container, kept, identities)
-
-
-def _has_origins(container: nn.Module) -> bool:
-    """Once its user has added or deleted a child, a container is an original of its own."""
-    return ORIGINS in vars(container) and len(vars(container)[ORIGINS]) == len(container._modules)
-
-
-def _origins(container: nn.Module) -> tuple[str, ...]:
-    return vars(container)[ORIGINS] if _has_origins(container) else tuple(container._modules)
-
-
-def _keep(container: nn.Module, kept: list[str], emptied: Collection[str]) -> None:
-    """Numbered children close ranks, and named ones keep their names."""
-    children = container._modules
-    origins = dict(zip(children, _origins(container), strict=True))
-    is_numbered = list(children) == list(map(str, range(len(children))))
-    vars(container)[ORIGINS] = tuple(origins[key] for key in kept)
-    container._modules = OrderedDict(
-        (
-            str(index) if is_numbered else key,
-            nn.Identity().train(container.training) if key in emptied else children[key],
-        )
-        for index, key in enumerate(kept)
-    )

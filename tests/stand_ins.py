@@ -8,11 +8,12 @@ from PIL import Image
 
 from tests.support import stripe_images
 
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "very"]
+
 
 def stand_in_for_sst2(monkeypatch):
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "very"]
     lines = [
-        f"{'very ' * (number % 5)}{words[5 + number % 2]}\t{number % 2}" for number in range(40)
+        f"{'very ' * (number % 5)}{WORDS[5 + number % 2]}\t{number % 2}" for number in range(40)
     ]
     for name in ("train.tsv", "dev.tsv"):
         Path(name).write_text("\n".join(lines))
@@ -20,15 +21,19 @@ def stand_in_for_sst2(monkeypatch):
         vocab_size=8, dim=16, hidden_dim=128, n_heads=2, n_layers=2
     )
     model = transformers.DistilBertForSequenceClassification(config)
-    tokenizer = transformers.DistilBertTokenizer({word: at for at, word in enumerate(words)})
+    tokenizer = transformers.DistilBertTokenizer({word: at for at, word in enumerate(WORDS)})
+    # transformers copies a saved folder's code there.
+    cache = str(Path("modules").absolute())
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", cache)
     stand_ins = {"AutoModelForSequenceClassification": model, "AutoTokenizer": tokenizer}
     for kind, tiny in stand_ins.items():
         real = getattr(transformers, kind).from_pretrained
 
-        def load(name, tiny=tiny, real=real):
-            return real(name) if Path(name).exists() else tiny
+        def load(name, tiny=tiny, real=real, **options):
+            return real(name, **options) if "/" not in name else tiny
 
         monkeypatch.setattr(getattr(transformers, kind), "from_pretrained", load)
+    return model
 
 
 def write_masks(*splits):
@@ -39,3 +44,14 @@ def write_masks(*splits):
             for kind, content in (("images", pixels), ("masks", mask)):
                 Path(split, kind).mkdir(parents=True, exist_ok=True)
                 Image.fromarray(content).save(f"{split}/{kind}/{number}.png")
+
+
+def sentence_transformer():
+    from sentence_transformers import SentenceTransformer
+
+    sizes = {"hidden_size": 16, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=len(WORDS), num_hidden_layers=3, **sizes)
+    transformers.BertModel(config).save_pretrained("encoder")
+    tokenizer = transformers.BertTokenizer({word: at for at, word in enumerate(WORDS)})
+    tokenizer.save_pretrained("encoder")
+    return SentenceTransformer("encoder")

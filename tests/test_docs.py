@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,9 +12,11 @@ import pytest
 import timm
 from PIL import Image
 from torch import nn
+from torch.testing import assert_close
 
+import cafenet
 from experiments.recipe_reference import PAGE, reference
-from tests.stand_ins import stand_in_for_sst2, write_masks
+from tests.stand_ins import sentence_transformer, stand_in_for_sst2, write_masks
 from tests.support import ROOT, blobs, mlp, stripe_images
 
 
@@ -51,6 +54,37 @@ def test_the_guide_for_hugging_face(capsys, monkeypatch):
     assert "input_ids (batch, sequence)" in printed
     assert names["small"].num_parameters() == names["result"].small.params
     assert names["result"].small.params < names["result"].original.params
+    assert names["plain"].num_parameters() == names["fitted"].small.params
+
+
+def test_the_commands_for_hugging_face(cli, monkeypatch):
+    """A folder stands in for the hub's model. Once that is gone, the run must do without it."""
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    stand_in_for_sst2(monkeypatch).save_pretrained(name)
+    setup = blocks("hugging-face.md", "python")[0]
+    Path("sst2.py").write_text(f"{setup}\ndef loaders(): return train, dev")
+    inspect, shrink, evaluate, export = commands(*blocks("hugging-face.md", "sh"))
+    assert "ffn.lin1" in cli(*inspect).out
+    accuracy = re.search(r"^small +([\d.]+)%", cli(*shrink).out, re.MULTILINE)[1]
+    shutil.rmtree("distilbert")
+    assert f"{accuracy}% on 3 batches" in cli(*evaluate).out
+    assert cli(*export[:-1], "sst2.safetensors").status == 0
+    assert str(Path.cwd()).encode() not in Path("sst2.safetensors").read_bytes()
+    assert cafenet.load("sst2.safetensors").num_parameters() < 8000 + 512 * 16
+
+
+def test_the_guide_for_ones_own_loop(capsys, monkeypatch):
+    stand_in_for_sst2(monkeypatch)
+    embedder, names = sentence_transformer(), {}
+    embedder.save_pretrained("sentence-transformers/all-MiniLM-L6-v2", create_model_card=False)
+    for block in [blocks("hugging-face.md", "python")[0], *blocks("own-loop.md", "python")]:
+        exec(block, names)
+    batch, small = next(iter(names["dev"])), names["small"].eval()
+    for other in ("again", "loaded"):
+        assert_close(names[other](**batch).logits, small(**batch).logits)
+    assert "Accuracy: " in capsys.readouterr().out
+    ours, loaded = names["result"].model, names["small_embedder"]
+    assert_close(loaded.encode(["very good"]), ours.encode(["very good"]))
 
 
 @pytest.mark.filterwarnings("ignore:The result takes")

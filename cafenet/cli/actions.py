@@ -4,8 +4,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from cafenet import api
 from cafenet.cli import tables
 from cafenet.engine.distributed import is_leader
@@ -27,6 +25,8 @@ from cafenet.recipes.schema import Recipe
 from cafenet.report.page import report_page
 from cafenet.runs.folder import PROFILE, REPORT, RunFolder, default_out
 from cafenet.tasks.data_file import UserData
+from cafenet.zoo.hugging_face import prefixed
+from cafenet.zoo.sources import is_hugging_face
 from supernet.network import Supernet
 from supernet.tensors import Inputs
 
@@ -99,7 +99,7 @@ def profile(source: str | None, given: Flat, out: Path) -> None:
     _refuse_other_file(out, "latency profile", b'"machine":', b'"target":', b'"input_shape":')
     net, recipe, example = _supernet_without_a_run(source, given)
     require_groups(net, recipe.model)
-    measured = measure_profile(net, Inputs.of(example), recipe.latency, Progress())
+    measured = measure_profile(net, example, recipe.latency, Progress())
     write_json(out, measured.model_dump())
     print(
         f"Wrote {out}. {recipe.model} takes {measured.base_ms:.3g} ms. Predictions of held-out "
@@ -153,12 +153,12 @@ def _refuse_other_file(path: Path, kind: str, *marks: bytes) -> None:
                 )
 
 
-def _supernet_without_a_run(
-    recipe: str | None, given: Flat
-) -> tuple[Supernet, Recipe, torch.Tensor]:
+def _supernet_without_a_run(recipe: str | None, given: Flat) -> tuple[Supernet, Recipe, Inputs]:
     request = Request(given)
     if recipe and RunFolder(recipe).exists():
         request = request.continuing(RunFolder(recipe).width_run())
+    elif recipe and "model" not in given and is_hugging_face(prefixed(recipe)):
+        request = Request(given | {"model": recipe})
     elif recipe or "data" in given:
         request = request.with_recipe(recipe)
     return inspected_supernet(request, needs_data="data" in given)

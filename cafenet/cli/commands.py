@@ -31,9 +31,8 @@ RecipeName = Annotated[
     str | None, typer.Argument(help="A bundled recipe or a TOML file. Options override it.")
 ]
 Run = Annotated[Path, typer.Argument(help="A run folder.")]
-Model = Annotated[
-    str | None, _option("A zoo name, torchvision:NAME, timm:NAME or path/to/file.py:factory.")
-]
+_MODELS = "torchvision:NAME, timm:NAME, a Hugging Face name or folder, or file.py:factory."
+Model = Annotated[str | None, _option(f"A zoo name, {_MODELS}")]
 Weights = Annotated[str | None, _option("A state dict file, or 'pretrained' for the hub's.")]
 _IMAGES = "digits, cifar10, cifar100, or a CIFAR folder, image folder or .npz."
 Data = Annotated[str | None, _option(_IMAGES)]
@@ -47,7 +46,7 @@ _BUDGETS = (
 )
 Budget = Annotated[str | None, _option(_BUDGETS)]
 Profile = Annotated[str | None, _option("For a latency budget: a file from `cafenet profile`.")]
-Source = Annotated[str | None, typer.Argument(help="A recipe, or a run folder.")]
+Source = Annotated[str | None, typer.Argument(help="A recipe, a run, or a Hugging Face name.")]
 Out = Annotated[Path | None, _option("The run folder. The same command continues it.")]
 Seed = Annotated[int | None, _option("Decides all splits, weights and draws.")]
 Set = Annotated[list[str] | None, _option("KEY=VALUE of any recipe key. May repeat.", "--set")]
@@ -66,10 +65,7 @@ def _actions() -> Any:
 
 @app.command()
 def shrink(
-    model: Annotated[
-        str | None,
-        _option("A finished run; or a zoo name, torchvision:NAME, timm:NAME or file.py:factory."),
-    ] = None,
+    model: Annotated[str | None, _option(f"A finished run; or a zoo name, {_MODELS}")] = None,
     weights: Annotated[
         str | None, _option("A state dict file, a finished run, or 'pretrained' for the hub's.")
     ] = None,

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-import torch
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -10,11 +9,13 @@ from rich.table import Table
 from cafenet.methods.loop import Record
 from cafenet.recipes.schema import Recipe
 from cafenet.report.summary import as_text
+from cafenet.runs.card import input_shape
 from cafenet.runs.folder import REPORT, RunFolder
 from cafenet.runs.result import read_result
 from flops.budget import format_costs, format_count
 from flops.constraints import Constraints
 from supernet.network import Supernet
+from supernet.tensors import Inputs
 
 _PIPE_WIDTH = 200
 
@@ -25,8 +26,8 @@ def show_result(folder: RunFolder) -> None:
     print(f"FLOPs are multiply-adds. The report is {folder.path / REPORT}")
 
 
-def show_supernet(net: Supernet, recipe: Recipe, example: torch.Tensor) -> None:
-    whole, shape = net.uniform(1.0), example.shape[1:]
+def show_supernet(net: Supernet, recipe: Recipe, example: Inputs) -> None:
+    whole, shape = net.uniform(1.0), input_shape(example)
     least, most = net.space(recipe.space.min_ratio).reach(Constraints(net.cost_models))
     print(
         f"{recipe.model} on input {'x'.join(map(str, shape))}: {format_count(net.flops(whole))} "

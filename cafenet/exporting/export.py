@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 import warnings
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -39,17 +40,33 @@ from cafenet.exporting.inputs import (
 )
 from cafenet.files import PARTIAL, replacing
 from cafenet.report.summary import FileRow, files_table
-from cafenet.runs.card import Limits, ModelCard, read_card
+from cafenet.runs.card import InputCard, Limits, ModelCard, input_shape, read_card
 from cafenet.runs.examples import example_calls, load_examples
 from cafenet.runs.folder import EXAMPLES, RunFolder
 from cafenet.seeding import seeded
+from cafenet.zoo.hugging_face import PREFIX
 from cafenet.zoo.network_files import HALVES, load_network, resized
-from cafenet.zoo.sources import ModelSource
+from cafenet.zoo.sources import ModelSource, describe, is_hugging_face, is_users_code
 from cafenet.zoo.user_files import names_a_function
 from supernet.tensors import Inputs, copied, tensors_in
 
 _TOLERANCE = 1e-3
 _HALF_TOLERANCE = 2e-2
+_ORIGIN = "_export_origin"
+
+
+@dataclass(frozen=True, repr=False)
+class _Origin:
+    """On a module that a user gets. Its copies share it, but no pickle holds their data."""
+
+    card: ModelCard
+    calls: list[Inputs]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Origin":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, ()
 
 
 @dataclass(frozen=True)
@@ -69,9 +86,37 @@ class Exportable:
         if (folder.path / EXAMPLES).exists():
             calls, rest = load_examples(folder.path / EXAMPLES)
             return cls(network, read_card(card.as_json() | rest, path), calls, model)
-        # Of images that CafeNet read, the card tells enough.
+        return cls.without_calls(network, card, model)
+
+    @classmethod
+    def without_calls(
+        cls, network: nn.Module, card: ModelCard, model: ModelSource | None
+    ) -> "Exportable":
+        """Of images that CafeNet read, the card tells enough."""
         images = torch.randn(4, *card.input.shape, generator=torch.Generator().manual_seed(0))
         return cls(network, card, [Inputs.of(images)] if card.data else [], model)
+
+    @classmethod
+    def of(cls, module: nn.Module, example: Any) -> "Exportable":
+        """Any module, with the card and the calls that `handed_out` has left on it."""
+        module = getattr(module, "_orig_mod", module)  # Of torch.compile.
+        origin = vars(module).get(_ORIGIN)
+        if isinstance(origin, _Origin) and (origin.calls or example is not None):
+            original = module if is_users_code(origin.card.model) else None
+            return cls(module, origin.card, origin.calls, original)
+        if example is None:
+            raise InputError(
+                f"This {type(module).__name__} has no example inputs: only a result's model and "
+                "its copies do, and a saved one holds no data. Give a batch of inputs as example=."
+            )
+        shape = InputCard(shape=input_shape(_given_calls(example)[0]))
+        return cls(module, ModelCard(model=describe(module), input=shape), [], module)
+
+    def handed_out(self) -> nn.Module:
+        """The network, such that `of` takes it back."""
+        if self.network is not self.original:
+            vars(self.network)[_ORIGIN] = _Origin(self.card, self.calls)
+        return self.network
 
 
 @dataclass(frozen=True)
@@ -268,6 +313,8 @@ def _card_of_export(card: ModelCard, network: nn.Module, sizes: FreeSizes, path:
     changes["takes_one_example"] = BATCH not in sizes.names.values() or None
     if names_a_function(card.model) or "local-dir:" in card.model:
         changes["model"] = f"<{Path(card.model.rpartition(':')[2]).name}>"
+    if is_hugging_face(card.model) and (folder := Path(card.model[len(PREFIX) :])).is_absolute():
+        changes["model"] = PREFIX + folder.name
     return card.model_copy(update=changes)
 
 

@@ -10,17 +10,23 @@ from cafenet.recipes.reading import is_users_data, validate
 from cafenet.recipes.schema import Recipe
 from cafenet.tasks.images.settings import read_images
 from cafenet.zoo.classifier import fit_classifier
+from cafenet.zoo.hugging_face import example_inputs
 from cafenet.zoo.names import parse_name
-from cafenet.zoo.sources import build_model, is_from_hub
+from cafenet.zoo.sources import build_model, is_from_hub, is_hugging_face
 from supernet.network import Supernet
 from supernet.tensors import Inputs
 
 
-def inspected_supernet(request: Request, needs_data: bool) -> tuple[Supernet, Recipe, torch.Tensor]:
+def inspected_supernet(request: Request, needs_data: bool) -> tuple[Supernet, Recipe, Inputs]:
     """For the input of a run or of the data. With neither, for the model's usual one."""
     settings, manifest = request.settings(), request.manifest
     from_hub = is_from_hub(validate(settings).model)
     recipe = validate(({"images.channels": 3} if from_hub else {}) | settings)
+    if is_hugging_face(recipe.model):
+        if needs_data:
+            raise InputError(f"{recipe.model} gets made-up inputs here, so --data would go unused.")
+        call = example_inputs(model := build_model(recipe.model))
+        return traced(model, call, recipe, manifest), recipe, call
     if is_users_data(recipe.data):
         raise InputError(
             f"This command takes images, and not your loaders ({recipe.data}). In Python, "
@@ -43,4 +49,4 @@ def inspected_supernet(request: Request, needs_data: bool) -> tuple[Supernet, Re
     )
     example = torch.zeros(2, *shape)
     fit_classifier(model, recipe.model, example, classes)
-    return traced(model, Inputs.of(example), recipe, manifest), recipe, example
+    return traced(model, Inputs.of(example), recipe, manifest), recipe, Inputs.of(example)

@@ -46,6 +46,7 @@ from cafenet.zoo.sources import (
     build_model,
     describe,
     is_from_hub,
+    is_hugging_face,
     is_trained,
     is_users_code,
     new_model,
@@ -179,6 +180,11 @@ def trained_model_request(given: Flat) -> Request:
 def load_sources(request: Request, runtime: Runtime, writer: RunWriter | None) -> Sources:
     if is_users_data(request.recipe().data):
         return _on_own_loaders(request, writer)
+    if is_hugging_face(name := request.recipe().model):
+        raise InputError(
+            f"{name} needs the batches of its own tokenizer or processor. Give --data "
+            "file.py:function, which returns your loaders."
+        )
     return _on_images(request, runtime, writer)
 
 

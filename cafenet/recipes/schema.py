@@ -311,7 +311,7 @@ class Recipe(Settings):
     """Of any command. `keys_of` says which settings each takes."""
 
     model: str = "resnet20"
-    """A zoo name, `torchvision:NAME`, `timm:NAME` or `path/to/file.py:factory`."""
+    """A zoo name, `torchvision:NAME`, `timm:NAME`, `hf:NAME` or `path/to/file.py:factory`."""
     weights: str | None = None
     """A state dict file, or `pretrained` for the hub's weights or a module's own."""
     data: str = Field(default="digits", min_length=1)

@@ -1,4 +1,4 @@
-"""Models by name: our own small-image networks, torchvision's, timm's, or the user's file.
+"""Models by name: our own, torchvision's, timm's, Hugging Face's, or the user's.
 
 torchvision takes a second to import, so only the functions that need it do.
 """

@@ -16,14 +16,15 @@ from cafenet.errors import InputError, as_input_error
 from cafenet.runs.card import ModelCard, input_shape, read_card
 from cafenet.runs.tensor_files import decode, encode, load_tensors, save_tensors, unstorable
 from cafenet.seeding import seeded
-from cafenet.zoo.sources import ModelSource, build_skeleton, is_users_code
+from cafenet.zoo import hugging_face
+from cafenet.zoo.sources import ModelSource, build_skeleton, is_hugging_face, is_users_code
 from cafenet.zoo.structure import torch_layers
 from supernet.dimensions import Widths
+from supernet.huggingface.adapters import forget_checkpoint
 from supernet.huggingface.configs import configs_of, sizes_in_configs, update
-from supernet.huggingface.saving import guard_saving
+from supernet.huggingface.modeling_pruned import make_saveable, removals, repeat_removals
 from supernet.layout import feature_taps
 from supernet.network import Supernet
-from supernet.removal import removals, repeat_removals
 from supernet.tensors import Inputs, copied, named_tensors, tensors_in
 from supernet.tracing.resolutions import Resizing, image_sides
 
@@ -76,6 +77,8 @@ def save_network(
     facts["feature_taps"] = {
         name: taps for name, module in network.named_modules() if (taps := feature_taps(module))
     }
+    if is_hugging_face(card.model) and hugging_face.knows_its_original(network):
+        facts["hugging_face"] = hugging_face.stored_configs(network)
     extra = _extra_state(network)
     extra = {name: extra[name] for name in extra.keys() - unstorable(extra).keys()}
     facts["extra_state"] = sorted(extra)
@@ -95,7 +98,12 @@ def load_network(path: Path, model: ModelSource | None) -> tuple[nn.Module, Mode
     extra = {name: tensors.pop(name) for name in facts.get("extra_state", [])}
     channels = next(iter(card.input.shape), 1)
     with seeded(0):
-        network = build_skeleton(model_to_use(card.model, model), len(card.classes), channels)
+        if model is None and "hugging_face" in facts:
+            network = hugging_face.from_stored(facts["hugging_face"], card.model)
+        else:
+            network = build_skeleton(model_to_use(card.model, model), len(card.classes), channels)
+    make_saveable(network)
+    forget_checkpoint(network)
     problem = f"{path} was made from {card.model}, and the given model lacks its blocks"
     with as_input_error(problem, (AttributeError, KeyError)):
         repeat_removals(network, facts.get("removals", {}))
@@ -158,7 +166,6 @@ def _restore_shapes(network: nn.Module, tensors: dict[str, Any], facts: dict[str
             update(configs[owner], sizes)
     for name, taps in facts.get("feature_taps", {}).items():
         feature_taps(network.get_submodule(name))[:] = taps
-    guard_saving(network)
 
 
 def _extra_state(network: nn.Module) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from cafenet.errors import InputError, as_input_error, did_you_mean, import_extr
 from cafenet.files import user_path
 from cafenet.runs.folder import CELLS, SCALING, RunFolder
 from cafenet.seeding import seeded
+from cafenet.zoo import hugging_face
 from cafenet.zoo.cells import read_cells
 from cafenet.zoo.names import FAMILIES, parse_name
 from cafenet.zoo.resetting import holds_loaded_weights, rebuilt
@@ -29,8 +30,10 @@ _INCEPTION_OPTIONS = {"aux_logits": False, "transform_input": True, "init_weight
 
 def create_model(name: str, num_classes: int = 10, *, in_channels: int = 3) -> nn.Module:
     """An untrained model: `resnet20`, `vgg11@depth=2,width=0.5`, `torchvision:NAME`, `timm:NAME`,
-    `path/to/file.py:factory`, a JSON file of cells, or a finished run of a zoo model."""
-    if zoo := parse_name(self_contained(name)):
+    `hf:NAME`, `path/to/file.py:factory`, a JSON file of cells, or a zoo model's finished run."""
+    if is_hugging_face(name := self_contained(name)):
+        return hugging_face.untrained(name)
+    if zoo := parse_name(name):
         if zoo.widths:
             return with_widths(zoo, num_classes, in_channels)
         return zoo.build(num_classes, in_channels, zoo.depth, zoo.width)
@@ -59,7 +62,7 @@ def create_model(name: str, num_classes: int = 10, *, in_channels: int = 3) -> n
     nearest = did_you_mean(family, hubs if f"torchvision:{family}" in hubs else FAMILIES)
     raise InputError(
         f"Unknown model {name!r}. {nearest} The zoo has {', '.join(FAMILIES)}; "
-        "others are torchvision:NAME, timm:NAME or path/to/file.py:factory."
+        "others are torchvision:NAME, timm:NAME, hf:NAME or path/to/file.py:factory."
     )
 
 
@@ -113,7 +116,10 @@ def describe(source: ModelSource) -> str:
 
 
 def self_contained(name: str) -> str:
-    """A file of cells, or a run folder that stands for what it found, as a name of the zoo."""
+    """A file of cells, or a run folder that stands for what it found, as a name of the zoo.
+
+    A Hugging Face model gets its prefix.
+    """
     if name.partition("@")[0] in FAMILIES:
         return name
     if match := _CELLS_FILE.fullmatch(name):
@@ -122,7 +128,7 @@ def self_contained(name: str) -> str:
     path, at, parts = (name, "", "") if RunFolder(name).exists() else name.partition("@")
     folder = RunFolder(path)
     if not folder.exists():
-        return name
+        return hugging_face.prefixed(name)
     recipe, result = folder.manifest()["recipe"], folder.result()
     model = recipe.get("model", "")
     if (folder.path / CELLS).exists():
@@ -152,6 +158,11 @@ def self_contained(name: str) -> str:
 def is_users_code(name: str) -> bool:
     """Whether only the user may supply this model: a stored run must never start their code."""
     return name.startswith("<") or names_a_function(name)
+
+
+def is_hugging_face(name: str) -> bool:
+    """Of a name that `describe` gave."""
+    return name.startswith(hugging_face.PREFIX)
 
 
 def is_from_hub(name: str) -> bool:

@@ -9,12 +9,14 @@ from cafenet.errors import InputError
 from cafenet.runs.card import ModelCard
 from cafenet.runs.folder import RunFolder
 from cafenet.seeding import seeded
+from cafenet.zoo import hugging_face
 from cafenet.zoo.names import FAMILIES
 from cafenet.zoo.network_files import load_network
 from cafenet.zoo.sources import (
     create_model,
     describe,
     is_from_hub,
+    is_hugging_face,
     is_trained,
     is_users_code,
     model_in_file,
@@ -51,8 +53,8 @@ def network_of_run(model: str, weights: str | None) -> RunNetwork | None:
 
 
 def weights_to_load(model: str, weights: str | None) -> str:
-    """Only a user's factory may bring its own."""
-    if not (weights or is_users_code(model)):
+    """Only a user's factory and a Hugging Face model bring their own."""
+    if not (weights or is_users_code(model) or is_hugging_face(describe(model))):
         with seeded(0):
             create_model(model)  # Its message for a mistyped name has the nearest one.
         hub = f" or --weights {PRETRAINED}" if is_from_hub(model) else ""
@@ -77,6 +79,11 @@ def sized_by_weights(name: str, weights: str) -> tuple[nn.Module, int]:
         if weights == PRETRAINED and is_users_code(name):
             model = model_in_file(name)
             warn_if_untrained(model, name)
+            return model, 0
+        if is_hugging_face(described := describe(name)):
+            if weights == PRETRAINED:
+                return hugging_face.pretrained(described), 0
+            load_weights(model := create_model(name), name, weights, None)
             return model, 0
         own = create_model(name, _ODD_CLASS_COUNT).state_dict()
         state = read_weights(name, weights, own)

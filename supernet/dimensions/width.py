@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from torch import nn
 
 from supernet.dimensions import Widths
-from supernet.huggingface.saving import guard_saving
+from supernet.huggingface.adapters import forget_checkpoint
+from supernet.huggingface.modeling_pruned import make_saveable
 from supernet.layout import Layout, Slicer
 from supernet.recording import Ids
 from supernet.variables import Variable
@@ -36,7 +37,8 @@ class Width:
 
     def extracted(self, model: nn.Module, widths: Widths, pattern: int) -> nn.Module:
         small = self.layout.resized(model, self.layout.positions(self.atoms(widths, pattern)))
-        guard_saving(small)
+        make_saveable(small)
+        forget_checkpoint(small)
         return small
 
     def reorder(self, orders: Sequence[Ids]) -> None:

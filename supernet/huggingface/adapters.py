@@ -24,6 +24,15 @@ def unadapted(weight: str) -> str:
     return _WRAPPED.sub("", weight)
 
 
+def forget_checkpoint(model: nn.Module) -> None:
+    """A saved adapter names its base model's checkpoint, and would load onto the uncut one."""
+    for module in model.modules():
+        if hasattr(type(module), "init_weights") and "name_or_path" in vars(module):
+            vars(module)["name_or_path"] = ""
+        for config in (vars(module).get("peft_config") or {}).values():
+            config.base_model_name_or_path = None
+
+
 def with_each_adapter(model: nn.Module, inputs: Inputs) -> Iterator[Inputs]:
     """The same call with each adapter in turn, and with none. It switches the model it runs."""
     configs = (vars(module).get("peft_config") or () for module in model.modules())

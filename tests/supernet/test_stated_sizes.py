@@ -1,7 +1,6 @@
 """What a model states of itself stays true after a cut: attributes, adapters and saved folders."""
 
 import copy
-import pickle
 import warnings
 
 import peft
@@ -148,41 +147,3 @@ def test_a_fitted_config_loads_in_silence(build, tmp_path):
     loaded = transformers.LlamaForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
     assert loaded.config.intermediate_size < 32
     assert_close(loaded(**TOKENS).logits, small(**TOKENS).logits)
-
-
-def shorter_t5():
-    config = transformers.T5Config(
-        vocab_size=20, d_model=8, d_kv=4, d_ff=8, num_layers=2, num_heads=2
-    )
-    model = transformers.T5ForConditionalGeneration(config).eval()
-    inputs = TOKENS | {"decoder_input_ids": TOKENS["input_ids"]}
-    net = cafenet.Supernet(model, inputs, dimensions=["depth"])
-    return net.extract(net.widest | {"encoder.block.1": 0})
-
-
-class Alternating(transformers.LlamaForCausalLM):
-    def __init__(self, config):
-        super().__init__(config)
-        for layer in self.model.layers[1::2]:
-            layer.self_attn.scaling *= 2
-
-
-def with_a_moved_block():
-    model = Alternating(llama(layers=3).config).eval()
-    net = cafenet.Supernet(model, TOKENS, dimensions=["depth"])
-    return net.extract(net.widest | {"model.layers.1": 0})
-
-
-@pytest.mark.parametrize("build", [shorter_t5, with_a_moved_block, lambda: halved(llama(), TOKENS)])
-def test_a_folder_that_would_be_another_model_says_so_and_does_not_load(build, tmp_path):
-    small = copy.deepcopy(build())
-    with pytest.warns(UserWarning, match="fit_config"):
-        small.save_pretrained(tmp_path)
-    with pytest.raises((OSError, RuntimeError)):
-        type(small).from_pretrained(tmp_path)
-
-
-def test_a_pickled_result_needs_nothing_of_cafenet():
-    content = pickle.dumps(small := halved(llama(), TOKENS))
-    assert b"supernet" not in content
-    assert_close(pickle.loads(content)(**TOKENS).logits, small(**TOKENS).logits)
