@@ -50,6 +50,11 @@ def set_route(module: nn.Module, route: Route | None) -> Route | None:
     return before.lasting
 
 
+def own_forward(module: nn.Module) -> Callable[..., Any]:
+    """Without its routes."""
+    return _router(module).__wrapped__
+
+
 def _router(module: nn.Module) -> _Router:
     forward = module.forward
     return forward if isinstance(forward, _Router) else _Router(forward, "forward" in vars(module))

@@ -55,3 +55,16 @@ def sentence_transformer():
     tokenizer = transformers.BertTokenizer({word: at for at, word in enumerate(WORDS)})
     tokenizer.save_pretrained("encoder")
     return SentenceTransformer("encoder")
+
+
+def write_squares(file):
+    """Sixteen pictures of a white square each, as a YOLO data set that `file` describes."""
+    for folder in ("images", "labels"):
+        Path(folder).mkdir()
+    for number in range(16):
+        left, top = 4 * (number % 4), 4 * (number // 4)
+        picture = Image.new("RGB", (32, 32))
+        picture.paste("white", (left, top, left + 16, top + 16))
+        picture.save(f"images/{number}.png")
+        Path(f"labels/{number}.txt").write_text(f"0 {(left + 8) / 32} {(top + 8) / 32} 0.5 0.5")
+    Path(file).write_text(f"path: {Path.cwd()}\ntrain: images\nval: images\nnames: [square]")

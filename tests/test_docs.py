@@ -1,22 +1,26 @@
 """The manual's examples run as they are printed."""
 
+import json
+import os
 import re
 import runpy
 import shlex
 import shutil
 import sys
+from functools import partial, partialmethod
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import timm
+import torch
 from PIL import Image
 from torch import nn
 from torch.testing import assert_close
 
 import cafenet
 from experiments.recipe_reference import PAGE, reference
-from tests.stand_ins import sentence_transformer, stand_in_for_sst2, write_masks
+from tests.stand_ins import sentence_transformer, stand_in_for_sst2, write_masks, write_squares
 from tests.support import ROOT, blobs, mlp, stripe_images
 
 
@@ -117,6 +121,40 @@ def test_the_guide_for_segmentation(cli, monkeypatch, tmp_path):
     before, after = re.findall(r"^(?:original|small) +([\d.]+)", shrunk.out, re.MULTILINE)
     assert float(after) >= float(before) - 0.02 > 0
     assert f": {after} on 1 batches" in measured.out
+
+
+def test_the_guide_for_yolo(monkeypatch, request, tmp_path):
+    # Ultralytics must reach no host, and what it patches at its import is put back.
+    offline = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "YOLO_CONFIG_DIR": str(tmp_path)}
+    monkeypatch.setattr(os, "environ", {**os.environ, **offline})
+    monkeypatch.setattr(torch, "save", torch.save)
+    monkeypatch.setattr(Image, "open", Image.open)
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    ultralytics = pytest.importorskip("ultralytics")
+    ultralytics.settings.update(sync=False)
+    (ultralytics.utils.USER_CONFIG_DIR / "Arial.ttf").touch()  # Or it would fetch that font.
+    yolo = ultralytics.YOLO
+    monkeypatch.setattr(yolo, "train", partialmethod(yolo.train, amp=False, plots=False))
+    monkeypatch.setattr(yolo, "val", partialmethod(yolo.val, plots=False))
+
+    write_squares("data.yaml")
+    layers = [[-1, 1, "Conv", [16, 3, 2]]] * 3 + [[-1, 1, "C2f", [32]], [-1, 1, "Conv", [16]]]
+    design = {"nc": 1, "backbone": layers, "head": [[[4], 1, "Detect", [1]]]}
+    Path("tiny.yaml").write_text(json.dumps(design))
+    original = yolo("tiny.yaml")
+    short = {"epochs": 10, "batch": 2, "nbs": 2, "warmup_epochs": 0, "val": False}
+    original.train(data="data.yaml", imgsz=32, optimizer="Adam", **short)
+    original.save("best.pt")
+
+    names = {}
+    for block in blocks("yolo.md", "python"):
+        exec(block, names)
+    small, trained = names["result"].small, names["small"].model
+    assert names["scores"].box.map == pytest.approx(small.metric, abs=0.02)
+    assert small.metric > 0.1
+    assert len(yolo("small.onnx")(names["data"]["val"])) == len(names["found"]) == 16
+    assert sum(each.numel() for each in trained.parameters()) == small.params
+    assert small.params < 0.6 * names["result"].original.params
 
 
 def test_the_guide_leads_from_a_model_to_an_onnx_file(cli, capsys):

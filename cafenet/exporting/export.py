@@ -7,7 +7,7 @@ import tempfile
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -48,7 +48,7 @@ from cafenet.zoo.hugging_face import PREFIX
 from cafenet.zoo.network_files import HALVES, load_network, resized
 from cafenet.zoo.sources import ModelSource, describe, is_hugging_face, is_users_code
 from cafenet.zoo.user_files import names_a_function
-from supernet.tensors import Inputs, copied, tensors_in
+from supernet.tensors import Inputs, copied, tensors_in, throwaway
 
 _TOLERANCE = 1e-3
 _HALF_TOLERANCE = 2e-2
@@ -283,7 +283,7 @@ def _checked(deployed: Exportable, sizes: FreeSizes, path: Path, file: Path) -> 
     network = deployed.network
     try:
         card = _card_of_export(deployed.card, network, sizes, path)
-        limits = write_export(file, network, card, sizes)
+        limits = write_export(file, _with_stale_caches(network, sizes), card, sizes)
         least, most = limits.get(BATCH, (1, None))
         if least > 1 or (most and most < LARGEST_BATCH):
             raise _Unfaithful(f"It would hold only for a {_range(BATCH, least, most)}.")
@@ -296,6 +296,18 @@ def _checked(deployed: Exportable, sizes: FreeSizes, path: Path, file: Path) -> 
     outputs = leaves((card.signature or {})["outputs"])
     export = Export(file, card.inputs or {}, outputs, error, limits, None)
     return Draft(export, stored, network, checks)
+
+
+@torch.no_grad()
+def _with_stale_caches(network: nn.Module, sizes: FreeSizes) -> nn.Module:
+    """A copy to trace. A cache by shape, as of anchors, would fix the batch size if it were hit.
+
+    One that was filled for one example is missed, since an exporter takes a free size for above 1.
+    """
+    twin = throwaway(network)
+    with suppress(Exception):
+        sizes.traced.with_batch_size(1).map(torch.clone).feed(twin)
+    return twin
 
 
 @torch.no_grad()

@@ -225,6 +225,7 @@ class Shrinker:
         metric = self._metric(net, model) if metric is None else metric
         if not math.isfinite(metric):
             warnings.warn(f"The metric of the {file} network is {metric}.", stacklevel=4)
+        _forget_cached_loss(model, context.sources.model)
         network = self._network(model, net.widest, metric)
         save_network(context, file, network)
         model.to(device_of(context.sources.model))
@@ -240,6 +241,16 @@ class Shrinker:
         key = "test_accuracy" if task.is_accuracy else "test_metric"
         scores = {key: score} if context.recipe.data != OWN_LOADERS else {}
         return Network(model, widths, [Scores.model_validate({"val_metric": metric, **scores})])
+
+
+def _forget_cached_loss(model: nn.Module, original: nn.Module) -> None:
+    """One that the model built at its first use would keep the device and settings of that time."""
+    for name, value in (vars(model) | dict(model.named_children())).items():
+        is_loss = callable(value) and ("criterion" in name or "loss" in name)
+        if is_loss and getattr(original, name, None) is None:
+            delattr(model, name)
+            if hasattr(original, name):
+                setattr(model, name, None)
 
 
 def finished_result(writer: RunWriter, baseline: bool) -> ResultFile | None:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from cafenet.errors import InputError
+from cafenet.seeding import seeded
 from cafenet.tasks.batch import (
     Batch,
     Forward,
@@ -23,8 +24,8 @@ from cafenet.tasks.batch import (
     upcast,
 )
 from cafenet.tasks.outputs import Outputs, arrays_in, class_dims, field_of
-from supernet.routes import Route, routed
-from supernet.tensors import Inputs, tensors_in
+from supernet.routes import Route, own_forward, routed
+from supernet.tensors import Inputs, tensors_in, throwaway
 
 _AUXILIARY_WEIGHT = 0.4
 
@@ -134,6 +135,39 @@ class Caller:
         logits = logits if dim == 1 else logits.movedim(dim, 1)
         targets = labels if labels.is_floating_point() else labels.long()
         return F.cross_entropy(upcast(logits), targets, label_smoothing=self.label_smoothing)
+
+
+@torch.no_grad()
+def past_own_loss(batch_loss: BatchLoss, model: nn.Module, batch: Batch) -> BatchLoss:
+    """Some models take a whole batch, call themselves on its inputs, and return the loss.
+
+    Only the inner call is then the network's, to be traced, distilled and exported. So the outer
+    one, which has the labels' tensors too, takes no route.
+    """
+    counts, results = [], []
+
+    def noting(forward: Model, /, *args: Any, **kwargs: Any) -> Any:
+        counts.append(len(tensors_in((args, kwargs))))
+        results.append(forward(*args, **kwargs))
+        if len(results) == len(counts):
+            raise _Called
+        return results[-1]
+
+    with suppress(_Called, Exception), seeded(0), routed(own := throwaway(model).train(), noting):
+        batch_loss(own, cloned(batch))
+    is_nested = len(results) == len(counts) > 1 and counts[0] > counts[1]
+    if not is_nested or any(each.ndim > 1 for each in tensors_in(results[-1])):
+        return batch_loss
+
+    def loss(model: nn.Module, batch: Batch) -> torch.Tensor:
+        def route(forward: Model, /, *args: Any, **kwargs: Any) -> Any:
+            is_outer = len(tensors_in((args, kwargs))) > counts[1]
+            return (own_forward(model) if is_outer else forward)(*args, **kwargs)
+
+        with routed(model, route):
+            return batch_loss(model, batch)
+
+    return loss
 
 
 def guarded(function: Metric) -> Metric:

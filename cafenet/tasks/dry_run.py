@@ -25,7 +25,7 @@ from cafenet.tasks.batch import (
     may_be_void,
     upcast,
 )
-from cafenet.tasks.calls import Caller, guarded
+from cafenet.tasks.calls import Caller, guarded, past_own_loss
 from cafenet.tasks.data_file import UserData
 from cafenet.tasks.loader import Loader, is_past
 from cafenet.tasks.metric_checks import Ranks, check_evaluate, check_finite, is_higher_better
@@ -75,7 +75,8 @@ def dry_run(
     own, first = working_copy(model, train.device), upcast(train.first)
     for parameter in own.parameters():
         parameter.requires_grad_(parameter.is_floating_point())
-    caller = Caller(given.loss and guarded(given.loss), given.batch_loss)
+    batch_loss = given.batch_loss and past_own_loss(given.batch_loss, own, first)
+    caller = Caller(given.loss and guarded(given.loss), batch_loss)
     caller = fitted_caller(caller, own, _with_labels(train), trains)
     caller = replace(caller, augments=_augments(caller, caller.outputs.eval_mode(own), first))
     example = caller.inputs(own, first)
@@ -158,7 +159,10 @@ def _check_model(model: nn.Module, trains: bool) -> None:
             "Load the whole model, without a device_map."
         )
     if trains and not any(each.requires_grad for each in model.parameters()):
-        raise InputError("No parameter has requires_grad, so nothing can train. Give epochs=0.")
+        raise InputError(
+            "No parameter has requires_grad, so nothing can train. Call model.requires_grad_(), "
+            "or give epochs=0."
+        )
 
 
 def _prepare_loaders(
@@ -178,10 +182,18 @@ def _prepare_loaders(
         {
             f"`{loader.name}`": first
             for loader in (train, val)
-            for first in loader.plain_tensors()[:1]
+            for first in _inputs_of(loader)
             if (first.is_floating_point() or first.dtype == torch.uint8) and is_finite(first)
         }
     )
+
+
+def _inputs_of(loader: Loader) -> list[torch.Tensor]:
+    """One tensor, or none. In a mapping, the boxes may come before the images."""
+    tensors = loader.plain_tensors()
+    if isinstance(loader.first, Mapping):
+        tensors.sort(key=lambda each: -each.ndim)
+    return tensors[:1]
 
 
 def _is_sharded(loader: Loader, ranks: Ranks) -> bool:

@@ -178,6 +178,11 @@ class Loader:
         return self.given if all(t.device == self.device for t in tensors_in(first)) else self
 
     @property
+    def dataset(self) -> Any:
+        """For an `evaluate` that gets this in place of a DataLoader, and counts its examples."""
+        return self.given.dataset
+
+    @property
     def is_one_shot(self) -> bool:
         """Whether it is a generator, of which all that is read is kept until `hold` is called."""
         return isinstance(self.source, datasets.Continued) and self.source.keeps

@@ -53,6 +53,8 @@ def fitted_caller(caller: Caller, model: nn.Module, batch: Batch, trains: bool) 
         try:
             return _tried_in_train_mode(caller, model, batch).caller
         except InputError as again:
+            if isinstance(error.__cause__, TypeError) and not (caller.batch_loss or caller.loss):
+                error.args = (f"{error}. To call the model in another way, give batch_loss=.",)
             raise (again if caller.batch_loss else error) from error.__cause__
     caller, index = in_eval.caller, in_eval.caller.outputs.index
     if not _may_differ_in_train_mode(caller, model, batch):

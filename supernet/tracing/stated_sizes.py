@@ -1,10 +1,12 @@
 """Sizes that a module only states, such as `num_features`. New heads are built by them.
 
-No call shows what they mean, so they are known by the field's usual names.
+No call shows what they mean, so they are known by the field's usual names. A size that another
+method splits by, where `forward` chunks, is known by that.
 """
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from types import FunctionType
 
 import torch
 
@@ -29,7 +31,11 @@ def stated_sizes(traced: TracedModel, grouping: Grouping) -> dict[Attribute, Ids
         within = [call for call in calls if is_within(call.module, module)]
         flowing = [call for call in within if call.outputs[0].from_input]
         side = _SIDE.fullmatch(attribute.name)
-        if side and side["side"] == "in":
+        chunks = [call for call in within if (call.module, call.target) == (module, "chunk")]
+        kind = type(traced.model.get_submodule(attribute.module))
+        if chunks and attribute.name in _names_beside_split(kind):
+            values = [value for call in chunks for value in call.outputs]
+        elif side and side["side"] == "in":
             values = [value for call in flowing[:1] for value in call.inputs if value.from_input]
         elif side or attribute.index is not None:
             values = [value for call in flowing[-1:] for value in call.outputs]
@@ -45,18 +51,27 @@ def stated_sizes(traced: TracedModel, grouping: Grouping) -> dict[Attribute, Ids
 
 def _candidates(traced: TracedModel) -> Iterator[tuple[Attribute, str, int]]:
     """Each with the module whose channels it may count, and its value."""
+    chunking = {call.module for call in traced.calls if call.target == "chunk"}
     for owner, module in traced.model.named_modules():
         for name, size in vars(module).items():
             is_size = type(size) is int and (
                 name in _OF_THE_LAST_FEATURES
                 or _SIDE.fullmatch(name)
                 or _OF_ANY_WIDTH.fullmatch(name)
+                or (owner in chunking and name in _names_beside_split(type(module)))
             )
             if is_size and Attribute(owner, name, None) not in traced.graph.attributes:
                 yield Attribute(owner, name, None), owner, size
         for at, tap in enumerate(feature_taps(module)):
             tapped = f"{owner}.{tap['module']}".removeprefix(".")
             yield Attribute(owner, "feature_info", at), tapped, tap["num_chs"]
+
+
+def _names_beside_split(kind: type) -> set[str]:
+    """Those in its methods that call `split`. An exporter may put one in for `forward`."""
+    methods = (each for base in kind.__mro__ for each in vars(base).values())
+    names = (each.__code__.co_names for each in methods if isinstance(each, FunctionType))
+    return {name for own in names if "split" in own for name in own}
 
 
 def _dims_of(values: Sequence[Value], size: int) -> list[Ids]:

@@ -214,3 +214,10 @@ def test_rows_that_can_be_iterated_are_batched_and_a_stream_leaves_no_batch_of_o
     stream = Stream(lambda: itertools.islice(DATA, 65))
     for name, sizes in (("train", [64]), ("val", [64, 1])):
         assert [len(labels) for _, labels in Loader(stream, name, CPU).epoch()] == sizes
+
+
+def test_batches_that_are_moved_for_an_evaluation_still_have_their_data_set():
+    examples = TensorDataset(torch.zeros(6, 2))
+    batches = Loader(DataLoader(examples, 4), "val", torch.device("meta")).as_given()
+    assert next(iter(batches))[0].is_meta
+    assert batches.dataset is examples
