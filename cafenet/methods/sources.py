@@ -191,13 +191,17 @@ def load_sources(request: Request, runtime: Runtime, writer: RunWriter | None) -
 def load_images(request: Request, runtime: Runtime) -> tuple[Flat, ImageLoaders]:
     """And the request's settings, over the defaults that follow from them."""
     expected, device = request.manifest.get("identity", {}).get("data"), runtime.hardware.device
+    # A finished run's test images stay out of the training, whatever this call's seed.
+    reading = request.network and request.network.card.data
+    settings = request.settings() | ({"seed": reading.seed} if reading else {})
     settings, data = read_images(
-        request.settings(), request.command, request.images, runtime.progress, expected
+        settings, request.command, request.images, runtime.progress, expected
     )
     recipe, ranks = validate(settings, request.command), runtime.ranks
     batcher = Batcher(recipe.images.mean or [], recipe.images.std or [], device)
     data = replace(data, train=data.train.to(device))
-    return settings, ImageLoaders(data, recipe, batcher, (ranks.rank, ranks.size))
+    images = ImageLoaders(data, recipe, batcher, (ranks.rank, ranks.size))
+    return settings | {"seed": request.recipe().seed}, images
 
 
 def _on_own_loaders(request: Request, writer: RunWriter | None) -> Sources:
@@ -368,7 +372,7 @@ def _loaders_of_shrink(request: Request, images: ImageLoaders, runtime: Runtime)
             stacklevel=2,
         )
     size = recipe.shrink.batch_size or 1
-    train = images.training(size * runtime.ranks.size, recipe.seed)
+    train = images.training(size * runtime.ranks.size, request.recipe().seed)
     if recipe.shrink.max_drop is None:
         return UserData(train, images.plain(data.test, size))
     # The original may know its training images by heart, so they would show too large a drop.
@@ -388,7 +392,6 @@ def _check_small_images(model: nn.Module, recipe: Recipe, example: torch.Tensor)
 
 
 def _as_trained(run: RunNetwork) -> Flat:
-    """The run's seed keeps its test images out of this training too."""
     settings = run.folder.images()
     if not run.card.data:
         return settings
@@ -397,7 +400,7 @@ def _as_trained(run: RunNetwork) -> Flat:
         settings = {key: settings[key] for key in settings.keys() - {"images.mean", "images.std"}}
     elif _keeps_size(run):
         settings["images.size"] = run.card.input.shape[1]
-    return settings | {"seed": run.card.data.seed}
+    return settings
 
 
 def _read_pixels(run: RunNetwork) -> bool:

@@ -1,4 +1,5 @@
 import json
+import shutil
 import time
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from safetensors import safe_open
 import cafenet
 from cafenet.engine.hardware import Hardware, Runtime
 from cafenet.methods.sources import load_sources, trained_model_request
-from tests.support import TINY, chain, mlp, read_json, write_stripe_folder
+from tests.support import ROOT, TINY, chain, mlp, read_json, write_stripe_folder
 
 ONCE = ("search.stages", "search.generations", "supernet.epochs", "retrain.epochs")
 QUICKLY = ("--epochs=0", "--set=shrink.stages=1", "--set=shrink.refit_passes=1")
@@ -55,6 +56,16 @@ def test_max_drop_is_judged_on_images_that_neither_train_nor_test(finished):
     data = sources_of({"model": finished, "shrink.max_drop": 1}).own
     assert data.val.split.examples is data.test.split.examples is not data.train.split.examples
     assert sorted([*data.val.split.indices, *data.test.split.indices]) == list(range(30))
+
+
+def test_another_seed_does_not_train_on_the_test_images_of_a_finished_run():
+    write_stripe_folder(Path("pictures"))
+    run = shutil.copytree(ROOT / "tests" / "format_1" / "latency-run", "old")
+    sources = sources_of({"model": run, "data": "pictures", "seed": 5})
+    known = read_json(ROOT / "tests" / "format_1" / "known.json")
+    assert sources.own.val.split.indices.tolist() == known["test images"]
+    assert sources.card["data"].seed == 0
+    assert sources.settings["seed"] == sources.own.train.seed == 5
 
 
 def test_a_file_gives_the_loaders_and_no_folder_starts_it(cli, own):
