@@ -24,7 +24,9 @@ def migrated_manifest(manifest: dict[str, Any], has_fitted_classifier: bool) -> 
     manifest = manifest | {"within_heads": True}  # Some attention was cut so, and not by heads.
     identity, reading = dict(manifest["identity"]), manifest.get("reading", {})
     if identity["command"] != "shrink":
-        return manifest | {"recipe": nested(completed(manifest["recipe"]))}
+        recipe = completed(manifest["recipe"])
+        recipe["supernet.step"] = recipe["supernet.step"].replace("fastest", "auto")
+        return manifest | {"recipe": nested(recipe)}
     recipe = {"model": manifest["model"], "data": OWN_LOADERS} | _as_shrunk(manifest["recipe"])
     if reading:
         recipe |= reading["settings"] | {"shrink.batch_size": reading["batch_size"]}

@@ -78,6 +78,13 @@ def test_a_setting_that_it_predates_counts_as_the_default(cli, old_run, stripes)
     assert list(cafenet.search(old_run, data=stripes, budget="30%", quiet=True)) == ["flops-30pct"]
 
 
+def test_one_that_chose_the_fastest_step_continues(cli, old_run, stripes):
+    manifest = read_json(old_run / "run.json")
+    manifest["recipe"]["supernet"]["step"] = "fastest"
+    (old_run / "run.json").write_text(json.dumps(manifest))
+    assert cli("search", old_run, "--data", stripes, "--set=supernet.step=fastest").status == 0
+
+
 @pytest.mark.parametrize("name", ["run.json", "result.json"])
 def test_a_newer_format_is_refused(cli, old_run, name):
     (old_run / name).write_text(json.dumps(read_json(old_run / name) | {"format": 99}))
