@@ -37,8 +37,8 @@ def manifest_of(
         "weights": sources.weights,
         "data": sources.images.data.fingerprint if sources.images else task.data_digest(),
         "budget": recipe.budget and budget_identity(recipe.budget, base),
-        "loss": own.loss and describe(own.loss),
-        "metric": None if own.metric is None else describe(own.metric),
+        "loss": _name_of(own.loss, own.batch_loss),
+        "metric": _name_of(own.metric, own.evaluate),
         **(checked_optimizer(own.optimizer, task.model) if own.optimizer else {"optimizer": None}),
     }
     if "calibration data" in request.manifest.get("identity", {}):
@@ -62,6 +62,10 @@ def manifest_of(
         "within_heads": net.within_heads,
         **request.origin(),
     }
+
+
+def _name_of(*functions: Any) -> str | None:
+    return next((describe(each) for each in functions if each is not None), None)
 
 
 @torch.no_grad()

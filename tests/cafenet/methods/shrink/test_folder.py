@@ -99,6 +99,23 @@ def test_another_run_in_the_same_folder_is_refused():
             shrink(**usual | change)
 
 
+@pytest.mark.parametrize(
+    ("cause", "own"),
+    [
+        ("the metric", {"evaluate": lambda net, batches: net(blobs()[0][0]).std().item()}),
+        (
+            "the loss",
+            {"batch_loss": lambda net, batch: 3 * F.cross_entropy(net(batch[0]), batch[1])},
+        ),
+    ],
+)
+def test_a_function_that_is_added_or_left_out_is_refused(cause, own):
+    for out, first, second in (("added", {}, own), ("left out", own, {})):
+        shrink(model(), blobs(), out=out, epochs=0, **first)
+        with pytest.raises(cafenet.InputError, match=cause):
+            shrink(model(), blobs(), out=out, epochs=0, **second)
+
+
 def test_batches_that_no_seed_repeats_still_resume():
     class Noisy:
         own = torch.Generator()
