@@ -16,6 +16,7 @@ from torch import nn
 
 import cafenet
 from cafenet.engine.distributed import Ranks
+from cafenet.engine.trainer import Trainer
 from cafenet.methods.request import Request
 from cafenet.progress import Progress
 from cafenet.recipes.reading import flatten, validate
@@ -196,6 +197,24 @@ def blobs(count=128, seed=0):
 def shrink(model, train, val=None, **options):
     usual = {"budget": "50%", "epochs": 1, "quiet": True}
     return cafenet.shrink(model, train=train, val=train if val is None else val, **usual | options)
+
+
+class Killed(BaseException):
+    pass
+
+
+def kill_at(count, monkeypatch):
+    """Once, in place of that step. The list gets each step's number within its training."""
+    steps, take_step = [], Trainer.take_step
+
+    def dying(trainer, *arguments):
+        steps.append(trainer.steps_done)
+        if len(steps) == count:
+            raise Killed
+        return take_step(trainer, *arguments)
+
+    monkeypatch.setattr(Trainer, "take_step", dying)
+    return steps
 
 
 def torchrun(*arguments, **variables):

@@ -102,19 +102,24 @@ class ToBudget:
     _cut_seconds: float = field(default=0.0, init=False)
 
     def resume(self, net: Supernet, records: Sequence[Record]) -> tuple[Supernet, Iterator[Stage]]:
-        if not (self.tuner and (stored := restored(net, self.context.writer, self.name))):
+        context = self.context
+        # From the original, since a larger size that was made again may have other channels.
+        if not (self.tuner and (stored := restored(context.net, context.writer, self.name))):
             return net, self._in_time(self.stages)
-        candidate, within = list(stored.widest.values()), self.constraints.within
-        left = [stage for stage in self.stages if within(stage.budget).load(candidate) > 1]
         self._trainer = self._new_trainer(self.tuner, stored)
+        schedule, candidate = self._trainer.schedule, list(stored.widest.values())
+        # A coarse cut may meet later budgets too. Against the clock, only the costs tell.
+        left = [
+            stage
+            for stage in self.stages
+            if self.constraints.within(stage.budget).load(candidate) > 1
+            or (not self.deadline and self._position(stage, schedule) >= schedule.position)
+        ]
         return stored, self._in_time(left)
 
     def train(self, net: Supernet, stage: Stage) -> None:
         if self.tuner and self._trainer:
-            progress = (stage.number - self.stages[0].number) / max(1, len(self.stages) - 1)
-            length, share = self._trainer.schedule.length, self.context.recipe.shrink.cutting_share
-            until = min(round(progress * share * length), length - 1)
-            self._trainer.train(self.tuner.step(net), until)
+            self._trainer.train(self.tuner.step(net), self._position(stage, self._trainer.schedule))
         self._cut_began = time.perf_counter()
 
     def follow(self, narrow: Supernet, cut: Cut, stage: Stage, record: Record) -> bool:
@@ -143,6 +148,12 @@ class ToBudget:
             return net
         is_better = partial(has_improved, context.task, start.model, net.model)
         return net if context.runtime.ranks.from_leader(is_better) else start
+
+    def _position(self, stage: Stage, schedule: Schedule) -> int:
+        """Of its cut."""
+        progress = (stage.number - self.stages[0].number) / max(1, len(self.stages) - 1)
+        share = self.context.recipe.shrink.cutting_share
+        return min(round(progress * share * schedule.length), schedule.length - 1)
 
     def _in_time(self, stages: Sequence[Stage]) -> Iterator[Stage]:
         """Where the cuts that are left would outlast the deadline, the next one is the last."""

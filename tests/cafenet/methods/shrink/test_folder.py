@@ -6,11 +6,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import cafenet
 from cafenet.engine.trainer import Trainer
-from tests.support import blobs, file_contents, mlp, read_json, shrink
-
-
-class Killed(BaseException):
-    pass
+from tests.support import Killed, blobs, file_contents, kill_at, mlp, read_json, shrink
 
 
 def model():
@@ -56,6 +52,19 @@ def test_kills_between_and_at_the_cuts_change_nothing(optimizer, monkeypatch):
         states = (getattr(each, role).model.state_dict() for each in (resumed, whole))
         torch.testing.assert_close(*states, rtol=0, atol=0)
     assert read_json("killed/stages.json") == read_json("whole/stages.json")
+
+
+def test_a_kill_skips_no_stage_whose_budget_is_met_already(monkeypatch):
+    small = mlp(8, 16, 3)
+    options = {"epochs": 5, "settings": {"shrink.stages": 12, "shrink.cutting_share": 0.9}}
+    whole = shrink(small, blobs(), out="whole", **options)
+    kill_at(17, monkeypatch)
+    with pytest.raises(Killed):
+        shrink(small, blobs(), out="killed", **options)
+    assert read_json("killed/stages.json")["stages"][-1]["flops"] == whole.small.flops
+    resumed = shrink(small, blobs(), out="killed", **options)
+    assert resumed["stages"] == whole["stages"]
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("epochs", [0, 2])

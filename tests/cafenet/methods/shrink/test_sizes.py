@@ -7,7 +7,8 @@ import torch
 
 import cafenet
 from cafenet.engine.trainer import Trainer
-from tests.support import blobs, mlp, read_json, shrink
+from cafenet.methods.pruning import Pruning
+from tests.support import Killed, blobs, kill_at, mlp, read_json, shrink
 
 TRAIN, BUDGETS = blobs(256), ["25%", 0.5, "10%"]
 
@@ -47,17 +48,9 @@ def test_the_sizes_share_the_epochs(epochs, steps, monkeypatch):
 
 
 def test_a_killed_descent_goes_on_and_every_size_is_stored(monkeypatch, cli):
-    options, take_step = {"budget": BUDGETS, "epochs": 6, "baseline": True}, Trainer.take_step
-    whole, steps = shrink(model(), TRAIN, **options), []
-
-    def dying(trainer, *arguments):
-        steps.append(trainer.steps_done)
-        if len(steps) == 27:
-            raise KeyboardInterrupt
-        return take_step(trainer, *arguments)
-
-    monkeypatch.setattr(Trainer, "take_step", dying)
-    with pytest.raises(KeyboardInterrupt):
+    options = {"budget": BUDGETS, "epochs": 6, "baseline": True}
+    whole, steps = shrink(model(), TRAIN, **options), kill_at(27, monkeypatch)
+    with pytest.raises(Killed):
         shrink(model(), TRAIN, out="a", **options)
     resumed, again = (shrink(model(), TRAIN, out="a", **options) for _ in range(2))
     assert steps[27] == 8, "In the second epoch of the second size."
@@ -70,6 +63,22 @@ def test_a_killed_descent_goes_on_and_every_size_is_stored(monkeypatch, cli):
     assert len(read_json("a/stages.json")["stages"]) == 3
     assert cafenet.load("a", model=model(), network="25%-uniform")[0].out_features < 64
     assert "25%, with a budget" in Path("a/report.html").read_text(encoding="utf-8")
+
+
+def test_a_size_goes_on_though_the_one_before_comes_out_otherwise(monkeypatch):
+    options, measure = {"budget": ["50%", "25%"], "epochs": 4, "out": "a"}, Pruning.measure
+    steps = kill_at(27, monkeypatch)
+    with pytest.raises(Killed):
+        shrink(model(), TRAIN, **options)
+    Path("a/checkpoints/shrink to 50%.safetensors").unlink()
+
+    def backwards(method, net, stage):
+        measure(method, net, stage)
+        net.width.reorder([order[::-1].copy() for order in net.width.layout.orders])
+
+    monkeypatch.setattr(Pruning, "measure", backwards)
+    shrink(model(), TRAIN, **options)
+    assert steps[27:] == [*range(16), *range(8, 16)]
 
 
 def test_one_budget_gives_one_size_which_goes_by_its_name():
