@@ -14,6 +14,7 @@ from dataclasses import asdict, dataclass, field
 
 from cafenet.engine.schedule import Countdown, Schedule, TimedSchedule
 from cafenet.errors import TrainingDiverged
+from cafenet.hashing import digest
 from cafenet.methods.context import Context
 from cafenet.methods.fine_tuning import FineTuner
 from cafenet.methods.loop import Record, restored, store
@@ -51,6 +52,8 @@ class WithinDrop:
     deadline: Countdown | None
     stopped_by: Stop = field(default="max_drop", init=False)
     _cut_seconds: float = field(default=0.0, init=False)
+    _cycle: str = field(default="", init=False)
+    """The checkpoint of the latest training."""
 
     @property
     def stage_count(self) -> int:
@@ -121,8 +124,9 @@ class WithinDrop:
             yield Stage(number, part_way(widest, constraints.limits, self._aim()), 1)
             number += 1
             # Only now that the stage's record is stored.
-            if writer and before not in ("", state.checkpoint):
-                writer.remove_checkpoint(before)
+            if writer:
+                for name in sorted({before, self._cycle} - {"", state.checkpoint}):
+                    writer.remove_checkpoint(name)
 
     def _aim(self) -> float:
         aim = self.state.reached + self.state.step
@@ -169,8 +173,11 @@ class WithinDrop:
             return TimedSchedule(steps, own, lambda: 0, self.context.runtime.ranks)
 
         self.state.unused *= 1 - share
+        # Named by its channels, since a stage that is cut again after a kill may keep others.
+        self._cycle = f"cycle-{number}-{digest(sorted(net.get_extra_state().tolist()))[:8]}"
+        trainer = tuner.trainer(self._cycle, net, new_schedule, self.context.writer, number)
         try:
-            tuner.finish(tuner.trainer(f"stage {number}", net, new_schedule, None, number), net)
+            tuner.finish(trainer, net)
         except TrainingDiverged as error:
             warnings.warn(f"{error} The descent keeps its last good model.", stacklevel=2)
             return False

@@ -1,5 +1,7 @@
 """The answers are planted: in the model's weights, or in a metric that reads off its width."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,7 @@ from torchmetrics import MeanSquaredError
 from cafenet.engine.trainer import Trainer
 from cafenet.errors import InputError
 from cafenet.methods.pruning import Pruning
-from tests.support import batches_of, blobs, mlp, read_json, shrink
+from tests.support import Killed, batches_of, blobs, kill_at, mlp, read_json, shrink
 
 FINE = {"space.align": 1}
 
@@ -164,3 +166,17 @@ def test_a_killed_descent_goes_on_from_its_last_stage(trained, monkeypatch):
     assert len(begun) == len(stages) + 2 > 8
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
     assert (resumed.curve, resumed.stopped_by) == (whole.curve, whole.stopped_by)
+
+
+@pytest.mark.parametrize(("max_drop", "is_last"), [(100, True), (1, False)])
+def test_a_kill_within_a_training_loses_only_its_epoch(trained, monkeypatch, max_drop, is_last):
+    train, options = blobs(128), TRAINING | {"budget": "10%", "val": blobs(512)}
+    steps = kill_at(7, monkeypatch)
+    with pytest.raises(Killed):
+        within(max_drop, trained, train, out="killed", **options)
+    (checkpoint,) = Path("killed/checkpoints").glob("cycle*")
+    resumed = within(max_drop, trained, train, out="killed", **options)
+    assert steps[6:8] == [6, 4]
+    whole = within(max_drop, trained, train, **options)
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+    assert checkpoint.exists() == is_last
