@@ -51,6 +51,19 @@ def check_max_drop(task: Task, max_drop: float | None) -> None:
         )
 
 
+def check_block_weight(net: Supernet, recipe: Recipe) -> None:
+    if not recipe.shrink.distill:
+        raise InputError(
+            "shrink.block_weight is part of the distilled share, so with shrink.distill=0 it "
+            "would do nothing. Raise shrink.distill, or leave the weight unset."
+        )
+    if not net.found.block_outputs:
+        raise InputError(
+            "The model has no residual block in an nn.Sequential or nn.ModuleList, so "
+            "shrink.block_weight would do nothing. Leave it unset."
+        )
+
+
 def tried_hardware(task: Task, recipe: Recipe, runtime: Runtime) -> Hardware:
     """Also tries a step in train mode, where the smallest batch may be too small for batch norm."""
     model, first = task.model, task.calibration[0]

@@ -24,7 +24,13 @@ from cafenet.engine.schedule import Countdown
 from cafenet.engine.writer import RunWriter
 from cafenet.errors import InputError, as_input_error
 from cafenet.methods.budgets import reachable, require_groups, traced
-from cafenet.methods.checks import check_aim, check_max_drop, check_search, tried_hardware
+from cafenet.methods.checks import (
+    check_aim,
+    check_block_weight,
+    check_max_drop,
+    check_search,
+    tried_hardware,
+)
 from cafenet.methods.identity import manifest_of
 from cafenet.methods.presets import checked_optimizer, choose_preset, read_preset
 from cafenet.methods.request import Request, open_run
@@ -218,12 +224,10 @@ def _with_preset(
     if name == "auto":
         name, reason = runtime.ranks.from_leader(lambda: choose_preset(net, task))
     runtime.progress.say(f"Preset {name}: {reason}.")
-    if request.given.get("shrink.block_weight") and not net.found.block_outputs:
-        raise InputError(
-            "The model has no residual block in an nn.Sequential or nn.ModuleList, so "
-            "shrink.block_weight would do nothing. Leave it unset."
-        )
-    return _under_preset(settings, "shrink", name)
+    recipe = _under_preset(settings, "shrink", name)
+    if request.given.get("shrink.block_weight"):
+        check_block_weight(net, recipe)
+    return recipe
 
 
 def _task(

@@ -180,3 +180,8 @@ def test_after_a_short_training_the_statistics_are_those_of_the_final_weights(mo
     first, norm, *_ = shrink(model, train).model
     features = first(torch.cat([inputs for inputs, _ in train]))
     torch.testing.assert_close(norm.running_mean, features.mean(dim=0))
+
+
+def test_a_block_weight_without_distillation_is_refused():
+    with pytest.raises(cafenet.InputError, match=r"with shrink\.distill=0"):
+        shrink(mlp(8, 32, 3), blobs(), settings={"shrink": {"distill": 0.0, "block_weight": 9.0}})
