@@ -125,7 +125,7 @@ def shrunk(
 ) -> Result:
     with open_context(request, folder, quiet, baseline=baseline) as context:
         writer, original = context.writer, context.sources.model
-        if writer and (record := finished_result(writer, baseline)):
+        if writer and (record := finished_result(writer, context.baseline)):
             context.runtime.progress.say(f"{writer.path} is finished, so its result is read back.")
             result = _stored_result(context, writer, record, device_of(original))
         else:
@@ -249,13 +249,16 @@ def retrain(
 ) -> Result:
     """Retrain one `network` of a search, or your own `widths`; by default, each budget's winner.
 
-    `widths` is a dict or a widths file. The result is as that of `run`. The other
-    arguments are as for `search`.
+    `widths` is a dict or a widths file. The result is as that of `run`, and its model is the
+    one that was named, or else the run's first. The other arguments are as for `search`.
     """
     request = _request(flatten(settings or {}), model, data, loss, metric, batch_loss, evaluate)
     with reported(request, RunFolder(run), quiet, must_exist=True) as pipeline:
         own = Path(widths) if isinstance(widths, str | os.PathLike) else widths
-        return _stored_result(pipeline.context, pipeline.writer, pipeline.retrain(network, own))
+        subnets = pipeline.subnets(network, own)
+        about = subnets[0].name if network or own is not None else None
+        record = pipeline.retrain(subnets)
+        return _stored_result(pipeline.context, pipeline.writer, record, about=about)
 
 
 def load(
@@ -362,18 +365,22 @@ def _request(given: Flat, model: ModelSource | None, data: Any, *functions: Any)
 
 
 def _stored_result(
-    context: Context, writer: RunWriter, record: ResultFile, device: torch.device | str = "cpu"
+    context: Context,
+    writer: RunWriter,
+    record: ResultFile,
+    device: torch.device | str = "cpu",
+    about: str | None = None,
 ) -> Result:
     """Read at once, since only the first rank has the folder, and the folder may go."""
     original = context.sources.model
     networks = {"base": Exportable(original, context.card, context.calls, original)}
     source = original if is_users_code(context.card.model) else None
-    for name in (*record.networks, *record.others):
+    for name in ("base", *record.network_names):
         if writer.has_network(name):
             network, card = writer.load_network(name, source)
             card = card.model_copy(update={"outputs": context.card.outputs})
             networks[name] = Exportable(network.to(device), card, context.calls, original)
-    return Result(record, networks.__getitem__, _int8_data(context))
+    return Result(record, networks.__getitem__, _int8_data(context), about)
 
 
 def _int8_data(context: Context) -> Int8Data:

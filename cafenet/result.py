@@ -14,6 +14,7 @@ from cafenet.exporting.export import Export, Exportable, export_network
 from cafenet.exporting.int8 import Int8Data, check_quantize, export_int8
 from cafenet.files import user_path
 from cafenet.report.summary import as_html, as_text, files_table
+from cafenet.runs.folder import network_name
 from cafenet.runs.result import Comparison, ResultFile
 from cafenet.tasks.data_file import UserData
 
@@ -89,7 +90,8 @@ class Result(dict[str, Any]):
     """The `original`, `small` and `uniform` networks, and as a dict the contents of `result.json`.
 
     `load` gives the network of a role ("base", "searched" or "uniform") or of a name in `others`.
-    It is called once for each, when that is first needed.
+    It is called once for each, when that is first needed. `small` and `uniform` are those of the
+    comparison that it is `about`, by default the first.
     """
 
     def __init__(
@@ -97,18 +99,18 @@ class Result(dict[str, Any]):
         record: ResultFile,
         load: Callable[[str], Exportable],
         int8_data: Int8Data | None = None,
+        about: str | None = None,
     ) -> None:
         super().__init__(copy.deepcopy(record.contents()))
         self._record = record
         self._networks = _Networks(load, record.base.val_metric is not None, int8_data)
-        self.original = self._measured(record, "base", "base")
-        self.sizes = [
-            self._measured(each, "searched", "searched" if each is record else each.name)
-            for each in record.sizes
-        ]
+        self._about = about if about in record.others else None
+        sizes = [record.others[self._about]] if self._about else record.sizes
+        self.original = self._measured(sizes[-1], "base")
+        self.sizes = [self._measured(each, "searched") for each in sizes]
         """From the largest down to `small`."""
         self.small = self.sizes[-1]
-        self.uniform = self._measured(record, "uniform", "uniform") if record.uniform else None
+        self.uniform = self._measured(sizes[-1], "uniform") if sizes[-1].uniform else None
         self.curve = [point.model_dump() for point in record.curve]
         self.stopped_by: str = record.stopped_by
 
@@ -140,8 +142,10 @@ class Result(dict[str, Any]):
             data: With `quantize`, a pair in place of (train, val). A pickled result needs it.
             functions: With `quantize`: `loss`, `metric`, `batch_loss` or `evaluate`, likewise.
         """
+        if network in ("searched", "uniform"):
+            network = network_name(network, self._about)
         network = "searched" if network in (self._record.name, self._record.size) else network
-        known = ["searched", *(["uniform"] if self.uniform else []), *self._record.others]
+        known = self._record.network_names
         if network not in known:
             way_out = ' A "uniform" one needs baseline=True.' if network == "uniform" else ""
             raise InputError(
@@ -159,8 +163,9 @@ class Result(dict[str, Any]):
         tables = self._networks.int8_tables.values()
         return as_html(self._record) + "".join(f"<pre>{html.escape(each)}</pre>" for each in tables)
 
-    def _measured(self, record: Comparison, role: str, name: str) -> Measured:
+    def _measured(self, record: Comparison, role: str) -> Measured:
         own = record.networks[role]
+        name = network_name(role, None if record is self._record else record.name)
         return Measured(
             getattr(own, record.judged_by) if own.val_metric is None else own.val_metric,
             own.flops,

@@ -152,7 +152,9 @@ def open_context(
             lambda: find_profile(stored, budget, recipe.latency, net, upcast(example), progress)
         )
         sizes, config_shapes = reachable(net, upcast(example), recipe, profile)
-        closing = max(timing_seconds(bool(profile)), (1 + len(sizes)) * of_timing)
+        # A finished run that makes a lost network again keeps its baseline.
+        baseline = baseline or bool(writer and (writer.read(RunFolder.result) or {}).get("uniform"))
+        closing = max(timing_seconds(bool(profile)), (1 + len(sizes) * (1 + baseline)) * of_timing)
         deadline = _deadline(recipe, started, closing, bool(request.manifest), runtime)
 
         inputs = (task.inputs(task.model, batch) for batch in task.calibration)

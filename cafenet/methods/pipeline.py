@@ -19,7 +19,7 @@ from cafenet.methods.loop import Record, descend, narrowed
 from cafenet.methods.request import Request
 from cafenet.methods.retraining import Retrainer
 from cafenet.methods.scoring import Scorer, finite_or_worst
-from cafenet.methods.subnets import chosen_subnets
+from cafenet.methods.subnets import Subnet, chosen_subnets
 from cafenet.methods.supernet_training import SupernetTraining, bin_costs
 from cafenet.methods.trials import trial_score
 from cafenet.methods.width_search import Search, WidthSearch
@@ -51,7 +51,7 @@ class Pipeline:
                 "`cafenet search` and `cafenet retrain` add that as the network `winner`."
             )
         self.search_stages()
-        return self.retrain("winner")
+        return self.retrain(self.subnets("winner"))
 
     def first_supernet(self, method: WidthSearch | None = None) -> Supernet:
         """Trained, and measured by the `method`."""
@@ -105,13 +105,13 @@ class Pipeline:
             }
         )
 
-    def retrain(
-        self, network: str | None = None, widths: Widths | Path | None = None
-    ) -> ResultFile:
-        """The network or the widths that are given; by default, each budget's winner."""
+    def subnets(self, network: str | None, widths: Widths | Path | None = None) -> list[Subnet]:
+        space = self.context.space
+        return self.writer.read(lambda folder: chosen_subnets(folder, space, network, widths))
+
+    def retrain(self, subnets: list[Subnet]) -> ResultFile:
         context = self.context
-        choose = partial(chosen_subnets, space=context.space, network=network, widths=widths)
-        for subnet in self.writer.read(choose):
+        for subnet in subnets:
             profile = self._read_profile(subnet.profile) if subnet.limits else context.profile
             limits = subnet.limits or context.constraints.limits
             constraints = Constraints(cost_models(context.net, profile), limits)

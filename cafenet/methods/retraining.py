@@ -19,6 +19,7 @@ from cafenet.methods.distillation import Teacher
 from cafenet.methods.results import Network, add_result, compare, latencies, save_network
 from cafenet.methods.safeguards import has_improved
 from cafenet.methods.subnets import Subnet
+from cafenet.runs.folder import network_name
 from cafenet.runs.result import ResultFile, Scores, read_result
 from cafenet.seeding import derive_seed, seeded
 from cafenet.tasks.dry_run import working_copy
@@ -42,7 +43,7 @@ class Retrainer:
     def add(self, subnet: Subnet, constraints: Constraints, profile: Profile | None) -> ResultFile:
         context, say = self.context, self.context.runtime.progress.say
         result = self.writer.read(read_result)
-        files = self._file_names(subnet.name, is_first=not result or result.name == subnet.name)
+        files = self._file_names(subnet.name if result and result.name != subnet.name else None)
         if result and subnet.name in (result.name, *result.others):
             say(f"The network {subnet.name} is already retrained.")
             if not all(map(self.writer.has_network, files.values())):
@@ -68,16 +69,11 @@ class Retrainer:
             )
         return network
 
-    def _file_names(self, name: str, is_first: bool) -> dict[str, str]:
+    def _file_names(self, comparison: str | None) -> dict[str, str]:
         """Of each role that is trained."""
-        settings, names = (
-            self.context.recipe.retrain,
-            {"searched": name, "uniform": f"{name}-uniform"},
-        )
-        names = {role: role for role in names} if is_first else names
-        if not settings.uniform:
-            del names["uniform"]
-        return names | ({"base": "base"} if settings.base else {})
+        settings = self.context.recipe.retrain
+        is_trained = {"searched": True, "uniform": settings.uniform, "base": settings.base}
+        return {role: network_name(role, comparison) for role in is_trained if is_trained[role]}
 
     def _networks(
         self, subnet: Subnet, constraints: Constraints, files: dict[str, str]
@@ -86,7 +82,7 @@ class Retrainer:
         load = constraints.load(net.space().ordered(subnet.widths))
         if load > 1 and subnet.origin == "file":
             limits = format_costs(constraints.limits)
-            say(f"Warning: these widths take {load:.1%} of the budget of {limits}.")
+            warnings.warn(f"These widths take {load:.1%} of the budget of {limits}.", stacklevel=2)
         uniform = net.space().uniform_baseline(constraints, load)
         roles = {"searched": subnet.widths, "uniform": uniform, "base": net.uniform(1.0)}
         is_scored = context.recipe.weights and "base" not in files

@@ -22,7 +22,7 @@ from cafenet.methods.pruning import Pruning, UniformPruning
 from cafenet.methods.results import Network, add_result, compare, latencies, save_network
 from cafenet.methods.safeguards import has_collapsed, has_improved
 from cafenet.recipes.schema import OWN_LOADERS
-from cafenet.runs.folder import WIDTHS
+from cafenet.runs.folder import WIDTHS, network_name
 from cafenet.runs.result import Comparison, CurvePoint, ResultFile, Scores, read_result
 from cafenet.tasks.dry_run import working_copy
 from flops.constraints import Constraints
@@ -77,7 +77,7 @@ class Shrinker:
         times, comparisons = latencies(context, networks, context.profile), []
         curve = [networks["base"].measurement(context).model_dump()]
         for name, size in sizes.items():
-            files = {"base": "base"} | {role: self._file_name(role, name) for role in roles}
+            files = {role: self._file_name(role, name) for role in ("base", *roles)}
             timed = {role: (networks[file], times[file]) for role, file in files.items()}
             comparison = compare(context, timed, budgets[name], context.profile)
             curve += [*size.facts.pop("curve", []), comparison.searched.model_dump()]
@@ -162,9 +162,7 @@ class Shrinker:
         )
 
     def _file_name(self, role: str, size: str) -> str:
-        if size == next(reversed(self.context.sizes)):
-            return role
-        return size if role == "searched" else f"{size}-{role}"
+        return network_name(role, None if size == next(reversed(self.context.sizes)) else size)
 
     def _pruning(self, constraints: Constraints, load: float | None, share: float) -> Pruning:
         """Each cut may read calibration batches for that `share` of a time limit."""
@@ -257,8 +255,7 @@ def finished_result(writer: RunWriter, baseline: bool) -> ResultFile | None:
     result = writer.read(read_result)
     if not result or (baseline and not result.uniform):
         return None
-    names = [*(role for role in result.networks if role != "base"), *result.others]
-    return result if all(map(writer.has_network, names)) else None
+    return result if all(map(writer.has_network, result.network_names)) else None
 
 
 def _curve(points: Sequence[Record]) -> list[CurvePoint]:

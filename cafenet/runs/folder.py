@@ -40,6 +40,13 @@ def search_home(name: str) -> PurePath:
     return PurePath("searches", name)
 
 
+def network_name(role: str, comparison: str | None) -> str:
+    """Of its file. Those of a run's first comparison, which is None here, go by their roles."""
+    if comparison is None or role == "base":
+        return role
+    return comparison if role == "searched" else f"{comparison}-{role}"
+
+
 def check_format(content: Any, path: Path) -> None:
     version = content.get("format") if isinstance(content, dict) else None
     if not isinstance(version, int) or version < 1:

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model
 
 from cafenet.errors import as_input_error
 from cafenet.runs import FORMAT
-from cafenet.runs.folder import RESULT, RunFolder
+from cafenet.runs.folder import RESULT, RunFolder, network_name
 
 ScoreKey = Literal["val_metric", "test_accuracy", "test_metric", "test_loss"]
 Stop = Literal["budget", "max_drop", "time_limit", "narrowest"]
@@ -129,6 +129,13 @@ class ResultFile(Comparison):
     def sizes(self) -> list[Comparison]:
         """Those of one descent, from the largest down."""
         return [*(each for each in self.others.values() if each.size), self]
+
+    @property
+    def network_names(self) -> list[str]:
+        """Of the files of all small and uniform networks."""
+        named: dict[str | None, Comparison] = {None: self, **self.others}
+        roles = ((role, name) for name, each in named.items() for role in each.networks)
+        return [network_name(role, name) for role, name in roles if role != "base"]
 
     def contents(self) -> dict[str, Any]:
         """As JSON holds it. A result that was read, and not `changed`, gives its file's."""

@@ -113,3 +113,11 @@ def test_budgets_that_make_no_descent_are_refused(options, cause):
     with pytest.raises(cafenet.InputError, match=cause):
         shrink(model(), TRAIN, out="a", **options)
     assert not Path("a").exists()
+
+
+def test_any_lost_network_is_made_again_and_the_baseline_stays():
+    first = shrink(model(), TRAIN, budget=["50%", "25%"], epochs=0, baseline=True, out="a")
+    Path("a/networks/50%-uniform.safetensors").unlink()
+    again = shrink(model(), TRAIN, budget=None, epochs=None, out="a")
+    assert again.uniform.widths == first.uniform.widths
+    assert Path("a/networks/50%-uniform.safetensors").exists()
