@@ -115,8 +115,10 @@ def reachable(
 
 
 def _ordered(net: Supernet, recipe: Recipe, profile: Profile | None) -> dict[str, Constraints]:
+    # The recipe holds a count such as 30000 as a float.
     sizes = [
-        (str(each).strip(), resolve_budget(net, each, recipe, profile)) for each in recipe.budgets
+        (str(each).strip().removesuffix(".0"), resolve_budget(net, each, recipe, profile))
+        for each in recipe.budgets
     ]
     sizes.sort(key=lambda size: list(size[1].limits.values()), reverse=True)
     for (name, larger), (other, smaller) in pairwise(sizes):

@@ -81,10 +81,11 @@ def test_a_size_goes_on_though_the_one_before_comes_out_otherwise(monkeypatch):
     assert steps[27:] == [*range(16), *range(8, 16)]
 
 
-def test_one_budget_gives_one_size_which_goes_by_its_name():
-    result = shrink(model(), TRAIN, budget=["25%"], epochs=0, out="a")
+@pytest.mark.parametrize("budget", ["25%", 1200])
+def test_one_budget_gives_one_size_which_goes_by_its_name(budget):
+    result = shrink(model(), TRAIN, budget=[budget], epochs=0, out="a")
     assert result.sizes == [result.small]
-    assert cafenet.load("a", model=model(), network="25%")[0].out_features < 64
+    assert cafenet.load("a", model=model(), network=str(budget))[0].out_features < 64
 
 
 def test_the_command_takes_budget_several_times(cli, finished):
