@@ -198,7 +198,7 @@ class Shrinker:
         return Countdown(seconds - in_model * kept**_TIME_BY_FLOPS - besides)
 
     def _extracted(self, net: Supernet) -> nn.Module:
-        """In the original's precision."""
+        """In eval mode, and in the original's precision."""
         own, widths = named_tensors(self.context.sources.model), net.widest
         # Before any block is taken out, all tensors still have the original's names.
         network = net.width.extracted(net.model, widths, 0)
@@ -206,7 +206,7 @@ class Shrinker:
             tensor.data = tensor.data.to(own.get(key, tensor).dtype)
         for dimension in (net.depth, net.resolution):
             network = dimension.extracted(network, widths, 0)
-        return to_contiguous(network, self.context.runtime.hardware.device)
+        return to_contiguous(network, self.context.runtime.hardware.device).eval()
 
     def _metric(self, net: Supernet, network: nn.Module | None = None) -> float:
         network = self._extracted(net) if network is None else network

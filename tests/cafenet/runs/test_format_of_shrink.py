@@ -73,4 +73,5 @@ def test_an_interrupted_one_goes_on_to_the_undisturbed_result(name, steps_before
     result = shrink(old)
     assert steps[0] == steps_before
     assert RunFolder(old).stages()[: len(stages)] == stages != []
-    assert_stored_outputs(result.model, name, 0.01)
+    # After max_drop's last training, 0.1 gave its model in train mode, and these outputs of it.
+    assert_stored_outputs(result.model.train(name == "within-a-drop"), name, 0.01)

@@ -180,3 +180,13 @@ def test_a_kill_within_a_training_loses_only_its_epoch(trained, monkeypatch, max
     whole = within(max_drop, trained, train, **options)
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
     assert checkpoint.exists() == is_last
+
+
+def test_a_model_that_is_judged_in_train_mode_comes_back_in_eval_mode():
+    class Deciding(torch.nn.Sequential):
+        def forward(self, inputs):
+            logits = super().forward(inputs)
+            return logits if self.training else logits.softmax(dim=1)
+
+    result = within(100, Deciding(*mlp(8, 32, 3)), blobs(), budget="70%", epochs=1)
+    assert not any(module.training for module in result.model.modules())
