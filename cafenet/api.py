@@ -73,7 +73,8 @@ def shrink(
     """Make a trained model cheaper, and measure it before and after.
 
     A batch `(inputs, labels)` is `model(inputs)`. A mapping is `model(**batch)`, and the loss that
-    the model returns is used. Any other batch needs `batch_loss`.
+    the model returns is used. A tensor, a tuple of one, or a mapping that gives no loss has no
+    labels: the original's outputs are then the target. Any other batch needs `batch_loss`.
 
     Args:
         model: It is left unchanged, and its weights are the start.
@@ -90,7 +91,8 @@ def shrink(
         dimensions: Any of "width", "heads", "depth" and "resolution"; by default the first three.
         loss: `loss(outputs, labels)`, a mean over the batch. By default, the cross-entropy.
         metric: `metric(outputs, labels)` of the whole set, or a torchmetrics object. By default,
-            the accuracy in percent for classes, and otherwise the negative loss.
+            the accuracy in percent for classes, and otherwise the negative loss. Without labels,
+            the agreement with the original: top-1 in percent for logits, the cosine for features.
         batch_loss: `batch_loss(model, batch)`, a scalar tensor, in place of `loss`.
         evaluate: `evaluate(model, batches)`, a number, in place of `metric`.
         optimizer: A function from parameters to an optimizer. Its rates are the schedule's peak.
@@ -349,7 +351,7 @@ def evaluate(
         target: The folder of `shrink` or `run`, or an export.
         data: Batches, as `val` of `shrink`; or a name or a path, as `--data`. By default, the test
             images of a run that read them itself.
-        model: As for `load`.
+        model: As for `load`. Batches without labels are measured against this trained module.
         network: As for `load`.
         loss, metric, batch_loss, evaluate: As for `shrink`.
     """

@@ -110,7 +110,9 @@ def profile(source: str | None, given: Flat, out: Path) -> None:
 def evaluate(target: Path, data: str | None, model: str | None, network: str) -> None:
     score = measure(target, UserData(val=data), model, network)
     value = f"{score.value:.2f}%" if score.is_accuracy else f"{score.value:.4g}"
-    print(f"{'Accuracy' if score.is_accuracy else score.name}: {value} on {score.measured_on}")
+    print(
+        f"{'Accuracy' if score.name == 'accuracy' else score.name}: {value} on {score.measured_on}"
+    )
 
 
 def export(

@@ -20,6 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cafenet.errors import as_input_error, import_extra
 from cafenet.seeding import seeded
+from cafenet.tasks.outputs import is_cache
 from supernet.tensors import Inputs, tensors_in
 
 # In eval mode, a detector takes its targets and returns no loss.
@@ -43,12 +44,8 @@ def plain(tree: Any) -> Any:
 def plain_outputs(outputs: Any) -> Any:
     """No input of the file takes a cache back, so writing one would be wasted work."""
     if isinstance(outputs, Mapping):
-        outputs = {key: value for key, value in outputs.items() if not _is_cache(key, value)}
+        outputs = {key: value for key, value in outputs.items() if not is_cache(key, value)}
     return plain(outputs)
-
-
-def _is_cache(key: str, value: Any) -> bool:
-    return key == "past_key_values" or type(value).__name__.endswith("Cache")
 
 
 class Plain(nn.Module):

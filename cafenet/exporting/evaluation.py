@@ -60,10 +60,10 @@ def measure(target: Path, given: UserData, model: ModelSource | None, network: s
             f"{target} does not know where its data is. Give --data, or the batches in Python."
         )
     if not isinstance(data, str | os.PathLike):
-        return score_on_batches(runner, card, given, device)
+        return score_on_batches(runner, card, given, device, model)
     if is_data_file(data):
-        own = read_data_file(os.fspath(data))
-        return score_on_batches(runner, card, replace(own.tested(), **given.functions()), device)
+        own = replace(read_data_file(os.fspath(data)).tested(), **given.functions())
+        return score_on_batches(runner, card, own, device, model)
     images = images_of(card, data, device)[1]
     score = score_on_batches(runner, card, replace(given, val=images), device)
     return score._replace(measured_on=f"{sum(len(part.split) for part in images.parts)} images")
@@ -83,7 +83,7 @@ class _AtItsSize(nn.Module):
 
 
 def score_on_batches(
-    runner: Runner, card: ModelCard, given: UserData, device: torch.device
+    runner: Runner, card: ModelCard, given: UserData, device: torch.device, original: Any = None
 ) -> Score:
     if isinstance(given.val, _Relabelled) and not given.functions():
         # Whatever the run's own loss made of the outputs, images in classes give an accuracy.
@@ -97,8 +97,9 @@ def score_on_batches(
     model: Any = runner if is_as_it_was else _AtItsSize(runner, card)
     batches = Loader(given.val, "data", device)
     with batches.borrowed():
-        evaluator = stored_evaluator(model, batches, given, card.outputs or {})
-        needs_its_loss = evaluator.is_default and not evaluator.is_accuracy
+        evaluator = stored_evaluator(model, batches, given, card.outputs or {}, original)
+        is_no_loss = evaluator.is_accuracy or evaluator.is_agreement
+        needs_its_loss = evaluator.is_default and not is_no_loss
         has_loss = is_module or given.loss or given.batch_loss
         if needs_its_loss and (card.signature or {}).get("kwargs") and not has_loss:
             raise InputError(

@@ -18,6 +18,8 @@ from cafenet.tasks.task import Task
 from flops.budget import parse_budget
 from supernet.network import Supernet
 
+_USUAL_DISTANCE = 0.05
+
 
 def check_aim(request: Request, baseline: bool) -> None:
     recipe = request.recipe()
@@ -43,7 +45,8 @@ def check_aim(request: Request, baseline: bool) -> None:
 
 
 def check_max_drop(task: Task, max_drop: float | None) -> None:
-    damaged = task.damaged_metric() if max_drop and task.has_own_metric else None
+    has_other_units = task.has_own_metric or task.evaluator.is_agreement
+    damaged = task.damaged_metric() if max_drop and has_other_units else None
     if max_drop and damaged is not None and max_drop >= abs((task.original_metric or 0) - damaged):
         raise InputError(
             f"max_drop={max_drop:g} limits nothing: the metric is {task.original_metric:.4g}, and "
@@ -67,8 +70,10 @@ def check_block_weight(net: Supernet, recipe: Recipe) -> None:
 def tried_hardware(task: Task, recipe: Recipe, runtime: Runtime) -> Hardware:
     """Also tries a step in train mode, where the smallest batch may be too small for batch norm."""
     model, first = task.model, task.calibration[0]
+    # The distance from the original starts at 0, beside which any rounding would seem large.
+    usual = 0 if task.outputs.has_labels else _USUAL_DISTANCE
     hardware = runtime.hardware.suited_to(
-        model, task.inputs(model, first), lambda placed: task.forward(placed, first).loss
+        model, task.inputs(model, first), lambda placed: usual + task.forward(placed, first).loss
     )
     if recipe.shrink.epochs:
         batch = min(

@@ -260,6 +260,7 @@ def _task(
         deadline=settings.time_limit and sources.started + share * settings.time_limit,
         ranks=runtime.ranks,
         chooses_by_metric=settings.max_drop is not None or request.command != "shrink",
+        kind=settings.outputs,
     )
     if (test := loaders.get("test")) is not None:
         if test.is_one_shot:

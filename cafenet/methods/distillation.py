@@ -15,13 +15,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from cafenet.engine.steps import PlainStep, Step
 from cafenet.recipes.schema import RetrainSettings, ShrinkSettings
 from cafenet.seeding import same_streams, seeded
+from cafenet.tasks.agreement import distance
 from cafenet.tasks.batch import Batch, cloned, upcast
-from cafenet.tasks.outputs import Outputs
+from cafenet.tasks.outputs import Outputs, divergence
 from cafenet.tasks.task import Task
 from supernet.devices import plain_encoders
 from supernet.network import Supernet
@@ -33,8 +33,6 @@ from supernet.tensors import Inputs, device_of
 _MOST_HIDDEN_WEIGHT = 10
 # The gate recalls about so many steps.
 _RECENT_STEPS = 20
-# A language model's logits are its largest tensor, and the divergence makes several more.
-_MOST_LOGITS = 1 << 23
 # The gradient of a direction has no bound as its vector fades, so no vector counts as shorter
 # than this share of the targets' mean length.
 _FAINT = 0.01
@@ -72,7 +70,8 @@ class Teacher:
         states, threshold = [], None
         if isinstance(settings, ShrinkSettings):
             states = self._hidden_states(self.net, narrow, settings) if self.net and narrow else []
-            threshold = loss_when_behind(task.original_loss, settings)
+            if task.outputs.has_labels:
+                threshold = loss_when_behind(task.original_loss, settings)
         share, temperature = settings.distill, settings.temperature
         return DistillingStep(
             student, self.model, task, share, temperature, states, threshold, self._draws
@@ -163,12 +162,17 @@ class DistillingStep(Step):
                 calls.append((forward(*args, **kwargs), own_states, *taught))
             return calls[0][0]
 
+        outputs = self.task.outputs
         with routed(self.student, beside_teacher):
-            loss = self.task.forward(self.student, batch).loss
+            if outputs.has_labels:
+                loss = self.task.forward(self.student, batch).loss
+            else:  # The task's loss would run the original a second time.
+                result = self.task.caller.result(self.student, batch)
+                loss = distance(result, calls[0][2], batch, outputs, self.temperature)
         if not calls:
             return loss, loss
         [(result, own_states, targets, states)] = calls
-        imitation = output_error(result, targets, loss, batch, self.task.outputs, self.temperature)
+        imitation = output_error(result, targets, loss, batch, outputs, self.temperature)
         for state, own in own_states.items():
             # LayerDrop skips a block, and at another resolution maps have other sizes.
             if state in states and own.shape == states[state].shape:
@@ -200,20 +204,14 @@ def output_error(
     temperature: float,
 ) -> torch.Tensor:
     """Between what two models return, at the positions that the student's `loss` reads."""
+    if not outputs.has_labels:
+        return loss  # It is that distance already.
     own, wanted = outputs.logits(result), outputs.logits(targets)
     if own.shape != wanted.shape:
         # Their number may depend on the weights, as a detector's regions do.
         return loss
     if outputs.kind == "classes" and (dim := outputs.class_dim) is not None:
-        counted = outputs.counted(own, batch).unsqueeze(dim)
-        divergence = partial(_divergence, dim=dim, temperature=temperature)
-        if (pieces := own.numel() // _MOST_LOGITS + 1) > 1:
-            divergence = partial(
-                checkpoint, divergence, use_reentrant=False, preserve_rng_state=False
-            )
-        parts = (each.chunk(pieces) for each in (own, wanted, counted))
-        total = torch.stack(list(map(divergence, *parts))).sum()
-        return total / counted.sum().clamp(min=1) * temperature**2
+        return divergence(own, wanted, outputs.counted(own, batch).unsqueeze(dim), dim, temperature)
     counted = _read_by(loss, outputs.prediction(result))
     own, wanted = (upcast(each).where(counted, 0) for each in (own, wanted))
     if outputs.kind == "binary":
@@ -290,15 +288,6 @@ class _Fork(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
         onward, of_copy = gradients
         return onward + of_copy * onward.any(dim=ctx.dim, keepdim=True), None
-
-
-def _divergence(
-    own: torch.Tensor, wanted: torch.Tensor, counted: torch.Tensor, dim: int, temperature: float
-) -> torch.Tensor:
-    own, wanted = upcast(own) / temperature, upcast(wanted) / temperature
-    terms = F.kl_div(own.log_softmax(dim), wanted.softmax(dim), reduction="none")
-    # A class that both rule out by a logit of minus infinity gives NaN.
-    return (terms * counted).nansum()
 
 
 def _read_by(loss: torch.Tensor, prediction: torch.Tensor) -> torch.Tensor:

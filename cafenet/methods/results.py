@@ -93,6 +93,7 @@ def compare(
         blocks={group.name: group.block for group in groups if group.block},
         metric="metric" if task.metric_name == "<lambda>" else task.metric_name,
         is_accuracy=task.is_accuracy,
+        is_agreement=task.evaluator.is_agreement,
         higher_is_better=task.higher_is_better,
         has_test_set=context.test is not None or not is_shrunk,
         test_examples=len(images.data.test) if images and context.test is None else None,

@@ -28,7 +28,7 @@ from cafenet.recipes.schema import (
 from cafenet.runs.folder import CLASSIFIER
 from cafenet.runs.tensor_files import checksum, require_storable
 from cafenet.seeding import seeded
-from cafenet.tasks.batch import Batch
+from cafenet.tasks.batch import Batch, is_bare
 from cafenet.tasks.data_file import UserData, read_data_file
 from cafenet.tasks.datasets import is_dataset
 from cafenet.tasks.images.batches import Batcher, downscaled
@@ -140,7 +140,7 @@ def _has_examples(source: Any, functions: UserData) -> bool:
     if isinstance(source, IterableDataset):
         return False
     with suppress(Exception):  # Reading it as images names the cause.
-        if isinstance(first := source[0], Mapping):
+        if isinstance(first := source[0], Mapping) or is_bare(first):
             return False
         inputs, labels = first[:2]
         if torch.is_tensor(inputs) and inputs.dtype == torch.long:

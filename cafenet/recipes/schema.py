@@ -255,6 +255,8 @@ class ShrinkSettings(ScheduleSettings):
     """The student is behind while its recent loss is over so many times the original's."""
     temperature: float = Field(default=2.0, gt=0)
     """Of the distillation of classes."""
+    outputs: Literal["auto", "logits", "features"] = "auto"
+    """What the outputs are, [where `train` has no labels](loaders.md#without-labels)."""
     feature_weight: float = Field(default=20.0, ge=0)
     """Of the error in the direction of the last layer's inputs, beside that in the outputs."""
     block_weight: float = Field(default=0.0, ge=0)

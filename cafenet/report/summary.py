@@ -139,6 +139,8 @@ def _against_original(result: Comparison) -> list[str]:
         return []
     before, after = (fmean(each.scores(key)) for each in (result.base, result.searched))
     name, shown = _score_titles(result)[key], _format_score(result, key, after)
+    if result.is_agreement:
+        return [f"Its {name} with the original is {shown}."]
     if (first := _format_score(result, key, before)) == shown:
         return [f"Its {name} is the original's, {shown}."]
     relation = "better" if _is_better(result, after, before) else "worse"

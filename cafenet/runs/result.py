@@ -73,6 +73,8 @@ class Comparison(_Record):
     metric: str
     is_accuracy: bool
     """The share of right examples in percent, whose noise follows from their number."""
+    is_agreement: bool = False
+    """With the original, for want of labels."""
     higher_is_better: bool = True
     has_test_set: bool = False
     """Without one, the networks are judged by `val_metric`."""

@@ -35,6 +35,16 @@ def labels_of(batch: Batch) -> Any:
     return batch[1] if isinstance(batch, tuple | list) and len(batch) == 2 else None
 
 
+def is_bare(batch: Batch) -> bool:
+    """Whether it is nothing but the model's one argument: a tensor, or a tuple of one."""
+    return torch.is_tensor(batch) or (isinstance(batch, tuple | list) and len(batch) == 1)
+
+
+def argument_of(batch: Batch) -> Any:
+    """Of a batch that is no mapping."""
+    return batch[0] if isinstance(batch, tuple | list) else batch
+
+
 def may_be_void(labels: Any) -> torch.Tensor | bool:
     """Whether the loss may ignore all of them: they are negative, or a mask of one value."""
     if not (torch.is_tensor(labels) and labels.ndim and labels.numel()):

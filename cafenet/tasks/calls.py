@@ -1,4 +1,4 @@
-"""How a batch reaches a model: as a pair, as a mapping, or through the user's `batch_loss`."""
+"""How a batch reaches a model: bare, as a pair or a mapping, or through the user's `batch_loss`."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -12,20 +12,24 @@ import torch.nn.functional as F
 from torch import nn
 
 from cafenet.errors import InputError
-from cafenet.seeding import seeded
+from cafenet.seeding import same_streams, seeded
+from cafenet.tasks.agreement import distance
 from cafenet.tasks.batch import (
     Batch,
     Forward,
     Model,
+    argument_of,
     cloned,
+    is_bare,
     labels_of,
     may_be_void,
     shapes_in,
     upcast,
 )
-from cafenet.tasks.outputs import Outputs, arrays_in, class_dims, field_of
+from cafenet.tasks.outputs import Outputs, arrays_in, class_dims, field_of, named_answer
+from supernet.devices import plain_encoders
 from supernet.routes import Route, own_forward, routed
-from supernet.tensors import Inputs, tensors_in, throwaway
+from supernet.tensors import Inputs, device_of, map_tensors, tensors_in, throwaway
 
 _AUXILIARY_WEIGHT = 0.4
 
@@ -50,6 +54,8 @@ class Caller:
     augments: bool = False
     """Whether `batch_loss` changes the inputs at random, so that no metric may go through it."""
     label_smoothing: float = 0.0
+    original: nn.Module | None = None
+    """Without labels: a copy in fp32 that only gives the targets."""
 
     def metric_mode(self, model: nn.Module) -> nn.Module:
         """Eval mode itself, unless `batch_loss` fails in it."""
@@ -79,10 +85,28 @@ class Caller:
         """What the model returns for `batch`, for a metric."""
         if self.batch_loss and not self.augments:
             return self.forward(model, batch).outputs
-        return _plain_inputs(batch, cloned).feed(model)
+        result = _plain_inputs(batch, cloned).feed(model)
+        if self.original is not None and has_labels(batch, result):
+            raise InputError(
+                "A batch has labels, and the first one had none. Give them in all or in none."
+            )
+        return result
+
+    @torch.no_grad()
+    def targets(self, batch: Batch, for_metric: bool = False) -> Any:
+        """The original's outputs. A model that runs next gets the same draws."""
+        assert self.original is not None
+        original = self.original.eval() if for_metric else self.outputs.eval_mode(self.original)
+        device = device_of(original)
+        inputs = map_tensors(lambda each: each.to(device, copy=True), _plain_inputs(upcast(batch)))
+        with same_streams(), plain_encoders(), torch.autocast(device.type, enabled=False):
+            return inputs.feed(original)
 
     def forward(self, model: Model, batch: Batch) -> Forward:
         """A batch serves several times, so the user's code, which may change it, gets a copy."""
+        if self.original is not None:
+            targets, result = self.targets(batch), self.result(model, batch)
+            return Forward(distance(result, targets, batch, self.outputs), result)
         if not self.batch_loss:
             result = _plain_inputs(batch, cloned).feed(model)
             return Forward(_zero_without_labels(self._loss_of(result, batch), batch), result)
@@ -111,19 +135,25 @@ class Caller:
         if self.loss:
             if labels is None:
                 raise InputError(
-                    'loss(outputs, labels) needs "labels" in each batch. Or give batch_loss=.'
+                    'loss(outputs, labels) needs "labels" in each batch. Or give batch_loss=, or '
+                    "no loss at all to keep the original's outputs."
                 )
             own = outputs.prediction(result) if self.loss_takes_prediction else result
             return self.loss(own, cloned(labels))
         if isinstance(batch, Mapping) and (returned := _returned_loss(result)) is not None:
             return returned
+        if labels is None and not has_labels(batch, result):
+            raise InputError(
+                "A batch has no labels, and the first of `train` has. Give them in all or in none."
+            )
         dim = outputs.class_dim
         if dim is None:
             if not (dims := arrays_in(result) and class_dims(outputs.prediction(result), labels)):
                 raise InputError(
                     f"No loss is known for outputs of shape {shapes_in(result)[:3]} and labels of "
                     f"shape {shapes_in(labels)[:3]}: the default needs class indices, or a mapping "
-                    'for which the model returns one "loss". Give loss= or batch_loss=.'
+                    'for which the model returns one "loss". Give loss= or batch_loss=, or leave '
+                    "out the labels to keep the original's outputs."
                 )
             dim = dims[-1 if isinstance(batch, Mapping) else 0]
         loss = self._cross_entropy(outputs.logits(result), labels, dim)
@@ -170,6 +200,17 @@ def past_own_loss(batch_loss: BatchLoss, model: nn.Module, batch: Batch) -> Batc
     return loss
 
 
+def has_labels(batch: Batch, result: Any) -> bool:
+    """`result` is the model's for it. Hugging Face's headless models swallow any labels."""
+    if not isinstance(batch, Mapping):
+        return not is_bare(batch)
+    losses = [key for key in result if "loss" in str(key)] if isinstance(result, Mapping) else []
+    if _returned_loss(result) is not None or losses[1:] or not arrays_in(result):
+        return True
+    is_headless = field_of(result, "last_hidden_state") is not None and named_answer(result) is None
+    return labels_of(batch) is not None and not is_headless
+
+
 def guarded(function: Metric) -> Metric:
     """A user's function gets fp32 outside autocast, and a module also follows the device."""
     own = detached_copy(function) if isinstance(function, nn.Module) else function
@@ -211,18 +252,20 @@ def _zero_without_labels(loss: Any, batch: Batch) -> Any:
 
 def _plain_inputs(batch: Batch, change: Callable[[Any], Any] = lambda tree: tree) -> Inputs:
     is_mapping = isinstance(batch, Mapping)
-    if not (is_mapping or (isinstance(batch, tuple | list) and len(batch) == 2)):
+    if not (is_mapping or is_bare(batch) or (isinstance(batch, tuple | list) and len(batch) == 2)):
         kind = (
             f"has {len(batch)} parts"
             if isinstance(batch, tuple | list)
             else f"is a {type(batch).__name__}"
         )
         raise InputError(
-            f"A batch {kind}, and is neither (inputs, labels) nor a mapping. Say what to do with "
-            "it: batch_loss=lambda model, batch: ..."
+            f"A batch {kind}, and is neither a tensor, (inputs,), (inputs, labels) nor a mapping. "
+            "Say what to do with it: batch_loss=lambda model, batch: ..."
         )
     if getattr(labels := labels_of(batch), "ndim", 1) == 0 or isinstance(labels, int | float):
         raise InputError(
             "A batch has a single label, so these are examples. Put them in a DataLoader."
         )
-    return Inputs((), change(dict(batch))) if is_mapping else Inputs((change(batch[0]),), {})
+    return (
+        Inputs((), change(dict(batch))) if is_mapping else Inputs((change(argument_of(batch)),), {})
+    )

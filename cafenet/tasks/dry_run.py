@@ -20,6 +20,7 @@ from cafenet.tasks.batch import (
     Batch,
     check_values,
     cloned,
+    is_bare,
     is_finite,
     labels_of,
     may_be_void,
@@ -38,12 +39,17 @@ from cafenet.tasks.output_inference import (
 )
 from cafenet.tasks.outputs import Outputs, arrays_in, class_dims, fitting_index
 from cafenet.tasks.task import Calibration, Task
+from cafenet.tasks.unlabelled import imitating_caller, lacks_labels
 from supernet.routes import routed
 from supernet.tensors import Inputs, copied, named_tensors
 from supernet.tracing.tracer import BATCH
 
 _BATCHES_TRIED_IN_A_HURRY = 4
 _LEAST_READING_SECONDS = 0.5
+_NO_CLASSES = (
+    "The batches to measure on have labels, but the outputs seem to be no class scores. Give "
+    "metric=, leave the labels out, or shrink with shrink.outputs=logits."
+)
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -60,8 +66,12 @@ def dry_run(
     deadline: float | None,
     ranks: Ranks,
     chooses_by_metric: bool = True,
+    kind: str = "auto",
 ) -> Task:
-    """`given` has the user's functions. `deadline` (a `perf_counter`) ends the calibration."""
+    """`given` has the user's functions. `deadline` (a `perf_counter`) ends the calibration.
+
+    `kind` is as `shrink.outputs`.
+    """
     given.check()
     _check_model(model, trains)
     # Trying the model takes as long for any number of batches, so it does not use up their time.
@@ -75,9 +85,19 @@ def dry_run(
     own, first = working_copy(model, train.device), upcast(train.first)
     for parameter in own.parameters():
         parameter.requires_grad_(parameter.is_floating_point())
-    batch_loss = given.batch_loss and past_own_loss(given.batch_loss, own, first)
-    caller = Caller(given.loss and guarded(given.loss), batch_loss)
-    caller = fitted_caller(caller, own, _with_labels(train), trains)
+    if not (given.loss or given.batch_loss) and lacks_labels(own, first):
+        if not is_trained:
+            raise InputError(
+                "`train` has no labels, and from new weights there is no original whose outputs "
+                "could stand in. Give labels or batch_loss=, or call `shrink` on a trained model."
+            )
+        caller = imitating_caller(copied(own), first, trains, kind)
+    elif kind != "auto":
+        raise InputError("With labels or a loss, shrink.outputs would go unused. Leave it unset.")
+    else:
+        batch_loss = given.batch_loss and past_own_loss(given.batch_loss, own, first)
+        caller = Caller(given.loss and guarded(given.loss), batch_loss)
+        caller = fitted_caller(caller, own, _with_labels(train), trains)
     caller = replace(caller, augments=_augments(caller, caller.outputs.eval_mode(own), first))
     example = caller.inputs(own, first)
     _check_batch_dimension(example, labels_of(first))
@@ -88,7 +108,7 @@ def dry_run(
     caller = replace(caller, outputs=ranks.gathered(caller.outputs)[0])
     _warn_of_idle_heads(own, example)
 
-    evaluator = Evaluator(val, caller, given.metric, given.evaluate)
+    evaluator = _evaluator(caller, own, val, given)
     if caller.augments and (given.metric is not None or evaluator.is_accuracy):
         warnings.warn(
             "batch_loss changes the inputs at random, so the metric calls the model without "
@@ -114,6 +134,24 @@ def dry_run(
         task = replace(task, higher_is_better=is_higher_better(task, ranks, may_train))
     task.eval_mode(own)
     return task
+
+
+def _evaluator(caller: Caller, model: nn.Module, val: Loader, given: UserData) -> Evaluator:
+    """`val` may have labels where `train` has none, and they are then what is measured."""
+    evaluator = Evaluator(val, caller, given.metric, given.evaluate)
+    if caller.outputs.has_labels:
+        is_plain = not given.functions().keys() - {"optimizer"} and labels_of(val.first) is None
+        if is_plain and lacks_labels(model, upcast(val.first)):
+            raise InputError("`train` has labels, and `val` has none. Give it some, or evaluate=.")
+        return evaluator
+    if given.evaluate or (given.metric is None and lacks_labels(model, upcast(val.first))):
+        return evaluator
+    if given.metric is not None:
+        return stored_evaluator(model, val, given, {})
+    if caller.outputs.kind != "classes" and not isinstance(val.first, Mapping):
+        raise InputError(_NO_CLASSES)
+    labelled = fitted_caller(Caller(None, None), model, _with_labels(val), trains=False)
+    return Evaluator(val, labelled, None, None)
 
 
 def _timed_metric(task: Task, model: nn.Module) -> tuple[Task, float]:
@@ -253,6 +291,7 @@ def _tried_on_more(
         usual = usual[:: math.ceil(len(usual) / _BATCHES_TRIED_IN_A_HURRY)]
     # The default loss goes by the shapes, and a sequence may be as long as there are classes.
     is_by_shape = not (caller.loss or caller.batch_loss or isinstance(usual[0], Mapping))
+    is_by_shape &= outputs.has_labels
     trying = replace(caller, outputs=replace(outputs, class_dim=None)) if is_by_shape else caller
     losses, dims = list[float](), set[tuple[int, ...]]()
     for batch in [*usual, *upcast(calibration.train.odd_batches())]:
@@ -314,13 +353,35 @@ def _warn_of_idle_heads(model: nn.Module, example: Inputs) -> None:
 
 @torch.no_grad()
 def stored_evaluator(
-    model: nn.Module, batches: Loader, given: UserData, facts: Mapping[str, Any]
+    model: nn.Module,
+    batches: Loader,
+    given: UserData,
+    facts: Mapping[str, Any],
+    original: Any = None,
 ) -> Evaluator:
-    """`facts` is a card's `outputs`. It tells what gradients showed, which no file has."""
+    """`facts` is a card's `outputs`. It tells what gradients showed, which no file has.
+
+    Batches without labels are measured against the `original`.
+    """
     given.check()
     if batches.is_one_shot:
         batches.hold()
     outputs, batch = Outputs.from_stored(facts), batches.first
+    may_agree = not given.functions() and (labels_of(batch) is None or not outputs.has_labels)
+    if may_agree and isinstance(original, nn.Module):
+        own = working_copy(original, batches.device)
+        if lacks_labels(own, first := upcast(batch)):
+            kind = {"classes": "logits", "features": "features"}.get(outputs.kind, "auto")
+            return Evaluator(batches, imitating_caller(own, first, False, kind), None, None)
+    elif may_agree and (is_bare(batch) or (not outputs.has_labels and labels_of(batch) is None)):
+        raise InputError(
+            "The batches have no labels, so they measure the agreement with the original. Give "
+            "that as model= in Python: the trained module itself."
+        )
+    if not outputs.has_labels:
+        if not (given.functions() or outputs.kind == "classes"):
+            raise InputError(_NO_CLASSES)
+        outputs, facts = Outputs(), {}
     if facts.get("needs_train_mode") and given.batch_loss:
         outputs = replace(outputs, mode="train")
     caller = Caller(given.loss and guarded(given.loss), given.batch_loss, outputs)

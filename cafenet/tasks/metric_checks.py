@@ -45,7 +45,7 @@ def check_finite(task: Task, metric: float) -> None:
         raise not_finite("The original's metric on `val`", metric, "val", task.val)
     # An argmax would hide it.
     if not (task.evaluator.evaluate or is_finite(first := upcast(task.val.first))):
-        result = task.caller.result(task.caller.metric_mode(task.model), first)
+        result = task.evaluator.caller.result(task.caller.metric_mode(task.model), first)
         if any(each.isnan().any() for each in arrays_in(result)):
             raise not_finite("The original's output on `val`", math.nan, "val", [first])
 
@@ -71,13 +71,14 @@ def _is_above(first: float, second: float) -> bool | None:
 @torch.no_grad()
 def _prefers_right_answers(task: Task, ranks: Ranks) -> bool | None:
     """Whether a metric of outputs rates the labels themselves above wrong answers."""
-    outputs, batch = task.outputs, upcast(task.val.first)
+    caller, batch = task.evaluator.caller, upcast(task.val.first)
+    outputs = caller.outputs
     if task.evaluator.evaluate or (labels := outputs.labels(batch)) is None:
         return None
     good = bad = math.nan
     # It may fail on so few examples, or on labels that are nothing like the outputs.
     with suppress(Exception), seeded(0), warnings.catch_warnings(action="ignore"):
-        result = task.caller.result(task.caller.metric_mode(task.model), batch)
+        result = caller.result(caller.metric_mode(task.model), batch)
         real = outputs.prediction(result)
         if outputs.class_dim is None:
             right = labels.reshape(real.shape).to(real.dtype)

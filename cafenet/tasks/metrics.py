@@ -11,6 +11,7 @@ from torch import nn
 
 from cafenet.errors import InputError, as_input_error
 from cafenet.seeding import seeded
+from cafenet.tasks.agreement import agreement
 from cafenet.tasks.batch import (
     IGNORED_LABEL,
     Batch,
@@ -27,6 +28,7 @@ from cafenet.tasks.outputs import arrays_in
 from supernet.tensors import map_tensors, tensors_in
 
 _WAY_OUT = "Give a torchmetrics object as metric=, or evaluate=, which go batch by batch."
+_AGREEMENTS = {"classes": "top-1 agreement", "features": "cosine", "values": "R2"}
 
 Evaluate = Callable[[Any, Any], Any]
 Answer = tuple[Any, Batch]
@@ -39,7 +41,8 @@ def is_stateful(metric: Any) -> bool:
 
 
 class Evaluator:
-    """The user's `evaluate` or `metric` on `val`; or else the accuracy, or the negative loss."""
+    """The user's `evaluate` or `metric` on `val`; or else the accuracy, the negative loss, or
+    without labels the agreement with the original."""
 
     def __init__(self, val: Loader, caller: Caller, metric: Any, evaluate: Evaluate | None) -> None:
         self.val, self.caller, self.metric, self.evaluate = val, caller, metric, evaluate
@@ -51,6 +54,10 @@ class Evaluator:
         self.name = getattr(own, "__name__", type(own).__name__)
         if own is None:
             self.name = "accuracy" if self.is_accuracy else "negative loss"
+        self.is_agreement = own is None and caller.original is not None
+        if self.is_agreement:
+            self.name = _AGREEMENTS[caller.outputs.kind]
+            self.is_accuracy = caller.outputs.kind == "classes"
         self._own = metric
         if metric is not None:
             self._own = (
@@ -59,7 +66,7 @@ class Evaluator:
 
     def __call__(self, model: nn.Module) -> float:
         """On all of `val`. It leaves `model` in eval mode."""
-        if self.evaluate:
+        if self.evaluate or self.is_agreement:
             model.eval()
         elif self.is_default:
             self.caller.outputs.eval_mode(model)
@@ -78,6 +85,10 @@ class Evaluator:
         with as_input_error(f"{what} fails", Exception):
             if self.evaluate:
                 value = self.evaluate(model, batches)
+            elif self.is_agreement:
+                value = agreement(
+                    (self._beside(model, each) for each in batches), self.caller.outputs
+                )
             elif self.is_default and not self.is_accuracy:
                 value = -mean_loss(self.caller, model, batches)
             else:
@@ -91,6 +102,10 @@ class Evaluator:
         if self.is_accuracy:
             return self._accuracy(answers)
         return self._batch_by_batch(answers) if is_stateful(self._own) else self._at_once(answers)
+
+    def _beside(self, model: Model, batch: Batch) -> tuple[Any, Any, Batch]:
+        targets = self.caller.targets(batch, for_metric=not getattr(model, "training", False))
+        return self.caller.result(model, batch), targets, batch
 
     def _accuracy(self, answers: Iterable[Answer]) -> float:
         outputs, counts = self.caller.outputs, []

@@ -12,6 +12,7 @@ from torch import nn
 
 from cafenet.hashing import digest
 from cafenet.seeding import derive_seed, seeded
+from cafenet.tasks.agreement import projection
 from cafenet.tasks.batch import Batch, Forward, Model, Shard, cloned, mixed, upcast
 from cafenet.tasks.calls import Caller
 from cafenet.tasks.loader import Loader, are_sorted, is_past
@@ -206,8 +207,11 @@ class Task:
         """Of the loss; or of a random projection of the outputs, which has a gradient anywhere."""
 
         def probed(number: int, model: nn.Module) -> torch.Tensor:
+            model, batch = self.eval_mode(model), self.calibration[number]
             with seeded(number):
-                loss, outputs = self.forward(self.eval_mode(model), self.calibration[number])
+                if not self.outputs.has_labels:
+                    return projection(self.caller.result(model, batch), batch, self.outputs)
+                loss, outputs = self.forward(model, batch)
                 floats = [t for t in tensors_in(outputs) if of_outputs and t.is_floating_point()]
                 return sum(((each * torch.randn_like(each)).sum() for each in floats), loss)
 

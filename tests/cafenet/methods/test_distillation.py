@@ -87,7 +87,7 @@ def losses(monkeypatch):
 )
 def test_classes_are_compared_wherever_a_label_counts(shape, dim, void, in_pieces, monkeypatch):
     if in_pieces:
-        monkeypatch.setattr(distillation, "_MOST_LOGITS", 10)
+        monkeypatch.setattr("cafenet.tasks.outputs._MOST_LOGITS", 10)
     own, wanted = torch.randn(shape, requires_grad=True), torch.randn(shape)
     labels = wanted.argmax(dim).where(torch.rand(wanted.argmax(dim).shape) < 0.6, void)
     pair = (Categorical(logits=each.movedim(dim, -1) / 2) for each in (wanted, own))
