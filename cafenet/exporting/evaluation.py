@@ -18,6 +18,7 @@ from cafenet.progress import Progress
 from cafenet.recipes.reading import validate
 from cafenet.runs.card import ModelCard
 from cafenet.runs.folder import RunFolder
+from cafenet.runs.tensor_files import checksum
 from cafenet.tasks.data_file import UserData, is_data_file, read_data_file
 from cafenet.tasks.dry_run import stored_evaluator
 from cafenet.tasks.images.batches import Batcher
@@ -53,6 +54,10 @@ def measure(target: Path, given: UserData, model: ModelSource | None, network: s
         folder, device = RunFolder(target), Hardware.choose().device
         stored = Exportable.read(folder, network, model)
         runner, card = stored.network.to(device), stored.card
+        if isinstance(model, nn.Module) and (card.outputs or {}).get("has_labels") is False:
+            # Any module of its class loads the network, but only the original has its targets.
+            is_original = checksum(model.state_dict()) == folder.manifest()["identity"]["weights"]
+            model = model if is_original else None
         if data is None:
             data = folder.images().get("data")
     if data is None:

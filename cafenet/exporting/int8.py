@@ -138,7 +138,7 @@ def export_int8(
                     } | drafts
         except InputError as error:
             warnings.warn(f"The original is not measured beside {path}. {error}", stacklevel=3)
-        rows = _measured(drafts, data, path)
+        rows = _measured(drafts, data, path, original and original.network)
         export = draft.published(path)
     _warn_of_loss(*rows[-2:], data.measuring)
     return replace(export, rows=rows, timed_in=describe_target(data.target, with_precision=False))
@@ -176,10 +176,10 @@ def _quantized(floats: Draft, data: Int8Data, path: Path) -> Draft:
     return replace(floats, card=card, export=replace(floats.export, path=target, error=error))
 
 
-def _measured(drafts: dict[str, Draft], data: Int8Data, path: Path) -> list[FileRow]:
+def _measured(drafts: dict[str, Draft], data: Int8Data, path: Path, original: Any) -> list[FileRow]:
     scores: list[Score | None]
     try:
-        scores = [_score(each, data.measuring) for each in drafts.values()]
+        scores = [_score(each, data.measuring, original) for each in drafts.values()]
     except InputError as error:
         warnings.warn(f"What int8 costs {path} could not be measured. {error}", stacklevel=4)
         scores = [None] * len(drafts)
@@ -198,14 +198,19 @@ def _measured(drafts: dict[str, Draft], data: Int8Data, path: Path) -> list[File
     ]
 
 
-def _score(draft: Draft, given: UserData) -> Score:
+def _score(draft: Draft, given: UserData, original: Any) -> Score:
     runner, card = open_export(draft.export.path, None)
     outputs = Outputs.from_stored(card.outputs or {})
     returned_loss = (card.signature or {})["kwargs"] and not (given.loss or given.batch_loss)
-    if returned_loss and outputs.kind == "classes" and not card.own_functions:
+    if (
+        returned_loss
+        and outputs.has_labels
+        and outputs.kind == "classes"
+        and not card.own_functions
+    ):
         # The file takes no labels, and so has lost the model's own loss.
         given = replace(given, loss=partial(_cross_entropy, outputs))
-    return score_on_batches(runner, card, given, _CPU)
+    return score_on_batches(runner, card, given, _CPU, original)
 
 
 def _cross_entropy(outputs: Outputs, result: Any, labels: torch.Tensor) -> torch.Tensor:

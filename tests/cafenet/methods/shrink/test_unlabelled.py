@@ -166,11 +166,18 @@ def test_sizes_resume_and_are_evaluated_against_the_original(monkeypatch):
         assert size.metric == pytest.approx(cosine(wanted.model, model), abs=1e-5)
     for target in ("a", resumed.export("a.pt2")):
         assert cafenet.evaluate(target, VAL, model=model) == pytest.approx(resumed.small.metric)
-    for original in (None, embedder):
+    for target, original in (("a.pt2", None), ("a.pt2", embedder), ("a", mlp(8, 64, 64, 16))):
         with pytest.raises(cafenet.InputError, match="the trained module itself"):
-            cafenet.evaluate("a.pt2", VAL, model=original)
+            cafenet.evaluate(target, VAL, model=original)
     with pytest.raises(cafenet.InputError, match="no class scores"):
         cafenet.evaluate("a", blobs(), model=model)
+
+
+def test_int8_is_measured_against_the_original():
+    result = shrink(embedder(), TRAIN, VAL, epochs=0)
+    rows = result.export("a.onnx", quantize="int8").rows
+    expected = [1, 1, result.small.metric, result.small.metric]
+    assert [row.metric for row in rows] == pytest.approx(expected, abs=0.002)
 
 
 def test_labels_in_val_alone_are_what_is_measured():
