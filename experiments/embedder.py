@@ -4,8 +4,8 @@ python -m experiments.embedder SST2
 """
 
 import sys
-import time
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from cafenet.cli.process import tune_process
 from experiments.harness import publish
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-EPOCHS = (0, 2)
+EPOCHS = 3
 BATCH_SIZE = 32
 NEIGHBOURS = 10
 
@@ -45,23 +45,21 @@ def neighbour_overlap(own: torch.Tensor, wanted: torch.Tensor) -> float:
 
 def main(data: Path) -> None:
     tune_process()
-    model, rows = SentenceTransformer(MODEL), []
+    model = SentenceTransformer(MODEL)
     train, dev, test = (sentences_of(data / f"{split}.tsv") for split in ("train", "dev", "test"))
     wanted = model.encode(test, convert_to_tensor=True)
     loaders = batches_of(train, model), batches_of(dev, model)
-    for epochs in EPOCHS:
-        started = time.perf_counter()
-        result = cafenet.shrink(model, *loaders, budget="50%", epochs=epochs)
-        seconds = time.perf_counter() - started
-        print(result)
+    result = cafenet.shrink(model, *loaders, budget="50%", epochs=EPOCHS)
+    print(result)
+    with TemporaryDirectory() as folder:
         small: Any = result.model
-        own = small.encode(test, convert_to_tensor=True)
-        share = result.small.flops / result.original.flops
-        cosine, overlap = F.cosine_similarity(own, wanted).mean(), neighbour_overlap(own, wanted)
-        rows.append(
-            [str(epochs), f"{share:.1%}", f"{cosine:.3f}", f"{overlap:.1%}", f"{seconds:.0f} s"]
-        )
-    publish("experiments.embedder", ["epochs", "FLOPs", "cosine", "neighbours kept", "time"], rows)
+        small.save_pretrained(folder)
+        loaded = SentenceTransformer(folder, trust_remote_code=True)
+        own = loaded.encode(test, convert_to_tensor=True)
+    share = result.small.flops / result.original.flops
+    cosine, overlap = F.cosine_similarity(own, wanted).mean(), neighbour_overlap(own, wanted)
+    row = [f"{share:.1%}", f"{cosine:.3f}", f"{overlap:.1%}"]
+    publish("experiments.embedder", ["FLOPs", "cosine", "neighbours kept"], [row])
 
 
 if __name__ == "__main__":

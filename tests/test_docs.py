@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import sentence_transformers
 import timm
 import torch
 from PIL import Image
@@ -108,6 +109,24 @@ def test_the_guide_for_deploying(capsys, monkeypatch):
     assert measured[0] == f"{float(re.search(r'The file scores (.+)', printed)[1]):.2f}"
     assert "in ONNX Runtime in int8 at batch size 1, on the CPU with 1 thread" in printed
     assert Path("half.onnx").stat().st_size > Path("quarter.onnx").stat().st_size
+
+
+def test_the_guide_for_an_embedder(monkeypatch):
+    real, tiny, names = sentence_transformers.SentenceTransformer, sentence_transformer(), {}
+    monkeypatch.setattr(
+        sentence_transformers,
+        "SentenceTransformer",
+        lambda name, **options: real(name, **options) if Path(name).exists() else tiny,
+    )
+    lines = (f"{'very ' * (number % 7)}{('good', 'bad')[number % 3 % 2]}" for number in range(40))
+    Path("sentences.txt").write_text("\n".join(lines))
+    for block in blocks("embedder.md", "python"):
+        exec(block, names)
+    small, result = names["small"], names["result"]
+    cosines = tiny.similarity_pairwise(*(each.encode(names["held_out"]) for each in (small, tiny)))
+    assert cosines.mean().item() == pytest.approx(result.small.metric, abs=1e-5)
+    assert sum(each.numel() for each in small.parameters()) == result.small.params
+    assert result.small.params < result.original.params
 
 
 def test_the_guide_for_segmentation(cli, monkeypatch, tmp_path):

@@ -242,7 +242,8 @@ def test_run_needs_an_original():
     brief = {"supernet.epochs": 1, "supernet.later_epochs": 1, "retrain.epochs": 2}
     brief |= {"search.population": 4, "search.generations": 1}
     options = {"data": (TRAIN, VAL), "budget": "50%", "settings": brief, "quiet": True}
-    with pytest.raises(cafenet.InputError, match="from new weights there is no original"):
+    refusal = pytest.raises(cafenet.InputError, match="from new weights there is no original")
+    with pytest.warns(UserWarning, match="weights anew"), refusal:
         cafenet.run(model=embedder, **options)
     result = cafenet.run(model=embedder(), weights="pretrained", **options)
     assert 0.5 < result.small.metric == pytest.approx(cosine(result.model, embedder()), abs=1e-4)
