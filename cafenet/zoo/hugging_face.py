@@ -14,7 +14,8 @@ from supernet.tensors import Inputs
 
 PREFIX = "hf:"
 
-_OWNER_AND_NAME = re.compile(r"(?P<owner>\w[\w.-]*)/[\w.-]+(?<!\.py)(?<!\.toml)")
+# A mistyped run folder, model file or recipe is not looked up on the hub.
+_OWNER_AND_NAME = re.compile(r"(?!runs/)(?P<owner>\w[\w.-]*)/[\w.-]+(?<!\.py)(?<!\.toml)")
 _EXAMPLE_TOKENS = 128
 _EXAMPLE_SAMPLES = 16_000
 

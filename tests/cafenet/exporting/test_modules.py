@@ -11,6 +11,7 @@ import transformers
 from torch.testing import assert_close
 
 import cafenet
+from cafenet.zoo.hugging_face import prefixed
 from tests.supernet.test_saving import Alternating, answers, cut, deep
 from tests.supernet.test_transformers import FAMILIES, TOKENS, build
 from tests.support import mlp, shrink
@@ -74,6 +75,13 @@ def test_a_model_that_brings_code_is_refused_by_name(cli):
     Path("theirs/theirs.py").write_text("open('ran', 'w')")
     assert "runs no code" in cli("inspect", "--model", "theirs").err
     assert not Path("ran").exists()
+
+
+def test_a_path_is_not_taken_for_a_name_on_the_hub():
+    Path("models").mkdir()
+    for path in ("models/typo", "runs/typo", "code/net.py", "code/net.py:build", "resnet2"):
+        assert prefixed(path) == path
+    assert prefixed("owner/model-0.5B") == prefixed("hf:owner/model-0.5B") == "hf:owner/model-0.5B"
 
 
 @pytest.mark.parametrize("family", ["gpt2", "t5", "vit", "whisper"])
