@@ -314,10 +314,8 @@ def export(
             the images of a run that read them itself.
         loss, metric, batch_loss, evaluate: With `quantize`, as for `shrink`.
     """
-    path, functions = (
-        user_path(path),
-        UserData(None, None, None, loss, metric, batch_loss, evaluate),
-    )
+    path = user_path(path)
+    functions = UserData(loss=loss, metric=metric, batch_loss=batch_loss, evaluate=evaluate)
     check_quantize(quantize, [path], data is not None or bool(functions.functions()))
     if not isinstance(run, nn.Module):
         exportable = Exportable.read(folder := RunFolder(run), network, model)

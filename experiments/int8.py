@@ -3,6 +3,7 @@
 import argparse
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import cafenet
 from cafenet.cli.process import tune_process
@@ -19,7 +20,7 @@ def rows_of(name: str, data: Path, out: Path) -> list[list[str]]:
     if fit := ROWS[name].fit:
         train_original(workload, fit, original_weights(out, name))
     workload = workload.shortened(_BATCHES)
-    options = {"budget": "50%", "epochs": 0, "settings": {"latency.threads": 1}}
+    options: dict[str, Any] = {"budget": "50%", "epochs": 0, "settings": {"latency.threads": 1}}
     test = next(iter(workload.tests.values()))
     result = cafenet.shrink(workload.original, workload.train, test, **options)
     with tempfile.TemporaryDirectory() as scratch:

@@ -60,14 +60,14 @@ class Int8Data:
         if isinstance(data, str | os.PathLike) and is_data_file(data):
             own = replace(read_data_file(os.fspath(data)), **functions.functions())
         elif isinstance(data, str | os.PathLike):
-            train, val = images_of(exportable.card, data, _CPU)
-            own = replace(functions, train=train, val=val)
+            images = images_of(exportable.card, data, _CPU)
+            own = replace(functions, train=images[0], val=images[1])
         elif isinstance(data, tuple | list) and len(data) == 2:
             own = replace(functions, train=data[0], val=data[1])
         else:
             raise InputError(
-                "int8 needs data to be calibrated and measured on, which no folder and no pickled "
-                "result holds. Give data=(train, val), or --data FILE.py:NAME."
+                "int8 needs data to be calibrated and measured on, which no folder, module or "
+                "pickled result holds. Give data=(train, val), or --data FILE.py:NAME."
             )
         own.check()
         train, caller = Loader(own.train, "train", _CPU), Caller(None, own.batch_loss)
@@ -140,7 +140,7 @@ def export_int8(
             warnings.warn(f"The original is not measured beside {path}. {error}", stacklevel=3)
         rows = _measured(drafts, data, path, original and original.network)
         export = draft.published(path)
-    _warn_of_loss(*rows[-2:], data.measuring)
+    _warn_of_loss(rows[-2], rows[-1], data.measuring)
     return replace(export, rows=rows, timed_in=describe_target(data.target, with_precision=False))
 
 
