@@ -80,7 +80,7 @@ def files_of_export(path: Path) -> list[Path]:
 def open_export(
     path: Path, model: ModelSource | None, feeds: list[Feed] | None = None
 ) -> tuple[Runner, ModelCard]:
-    """What an ONNX graph is then given is added to `feeds`."""
+    """What an ONNX graph then runs on is added to `feeds`."""
     check_format_name(path.suffix.removeprefix("."))
     if path.suffix == ".safetensors":
         return load_network(path, model)
@@ -230,9 +230,10 @@ def _read_onnx(path: Path, feeds: list[Feed] | None) -> tuple[Runner, str]:
             each.name: (tensor.float() if each.type == "tensor(float)" else tensor).numpy()
             for each, tensor in zip(declared, tensors_in((args, kwargs)), strict=True)
         }
+        outputs = session.run(None, feed)
         if feeds is not None:
             feeds.append(feed)
-        return [torch.from_numpy(array) for array in session.run(None, feed)]
+        return list(map(torch.from_numpy, outputs))
 
     return run, session.get_modelmeta().custom_metadata_map[_CARD_KEY]
 

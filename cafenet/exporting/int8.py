@@ -4,7 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -166,7 +166,11 @@ def _quantized(floats: Draft, data: Int8Data, path: Path) -> Draft:
         runner = open_export(source, None, feeds)[0]
         calls = [teacher_forced(each, floats.card.decoder_tokens) for each in data.calibration]
         for call in without_labels(floats.network, [resized(each, floats.card) for each in calls]):
-            call.feed(runner)
+            # The file may have fixed or limited a size.
+            with suppress(Exception):
+                call.feed(runner)
+        if not feeds:
+            raise ValueError(f"no batch of `train` fits its inputs, {floats.export.inputs}.")
         schemes = schemes_for(floats.network, floats.checks[0])
         is_static = quantize_faithfully(source, target, schemes, feeds).is_static
         card = floats.card.model_copy(update={"int8": "static" if is_static else "dynamic"})
