@@ -35,7 +35,7 @@ def cut(model, inputs, dimensions=("width", "heads", "depth")):
     net = cafenet.Supernet(model, inputs, dimensions=dimensions)
     half, groups = net.uniform(0.5), net.groups
     widths = net.widest | {group.name: half[group.name] for group in groups[::2]}
-    middle = [each.name for each in net.depth.variables if re.fullmatch(r"\D*\.1", each.name)]
+    middle = [each.name for each in net.depth.variables if re.fullmatch(r".\D*\.1", each.name)]
     assert middle or "depth" not in dimensions
     return net.extract(widths | dict.fromkeys(middle, 0)).eval()
 
