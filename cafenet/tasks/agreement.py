@@ -20,7 +20,7 @@ def distance(
     errors = []
     for number, (own, wanted, counted) in enumerate(_paired(result, targets, batch, outputs)):
         if is_classes := not number and outputs.kind == "classes":
-            logits = (outputs.as_logits(each) for each in (own, wanted))
+            logits = outputs.as_logits(own), outputs.as_logits(wanted)
             errors.append(divergence(*logits, counted, -1, temperature))
         if not (is_classes and field_of(result, "logits") is not None):
             own, wanted = (

@@ -79,7 +79,7 @@ def _found(model: nn.Module, batch: Batch, kind: str) -> Outputs:
     ran: list[tuple[str, Any]] = []
     with ExitStack() as hooks:
         for name, layer in model.named_modules():
-            if torch.is_tensor(getattr(layer, "weight", None)) and layer.weight.ndim:  # type: ignore[union-attr]
+            if torch.is_tensor(getattr(layer, "weight", None)) and layer.weight.ndim:
                 note = layer.register_forward_hook(
                     lambda own, *_, name=name: ran.append((name, own))
                 )
