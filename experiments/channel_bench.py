@@ -56,10 +56,6 @@ def widths_of(net: cafenet.Supernet, key: str) -> dict[str, int]:
     return {group.name: group.width * int(digit) // 4 for group, digit in pairs}
 
 
-def key_of(net: cafenet.Supernet, widths: dict[str, int]) -> str:
-    return "".join(str(4 * widths[group.name] // group.width) for group in net.groups)
-
-
 def read_table(path: Path) -> dict[str, dict[str, float]]:
     with path.open(newline="") as file:
         rows = {row.pop("key"): row for row in csv.DictReader(file)}

@@ -5,9 +5,8 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import PurePath
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -30,8 +29,6 @@ from supernet.network import Supernet
 from supernet.routes import routed
 from supernet.statistics import own_statistics
 from supernet.tensors import Inputs, sent
-
-_NARROW = 0.25
 
 
 def finite_or_worst(score: float) -> float:
@@ -80,40 +77,6 @@ class Scorer:
     def score(self, widths: Widths, batches: int, screening: bool) -> Score:
         """On the first `batches`. Screening lets the first of them alone choose the pattern."""
         self._hardware.trim_caches()
-        measured = self._measured(widths, batches, screening)
-        return Score(measured.value + self.prior(widths), measured.pattern)
-
-    def prior(self, widths: Widths) -> float:
-        """What they would lose against the widest network if doubling any group gained the same.
-
-        A supernet's own estimate for each group is noisy, and low for rarely trained channels.
-        """
-        weight = self._settings.width_prior
-        return weight and weight * self._slope * self._log_share(widths)
-
-    @cached_property
-    def _slope(self) -> float:
-        """What widening all groups alike gains in this supernet, for each unit of `_log_share`."""
-        widest = self._net.widest
-        narrow = {
-            group.name: min(
-                group.binned_widths(self.space.min_ratio),
-                key=lambda width: abs(width - _NARROW * group.max_width),
-            )
-            for group in self._net.groups
-        }
-        batches = min(self._settings.screen_batches, self.batch_count)
-        with seeded(0):
-            high, low = (self._measured(each, batches, True).value for each in (widest, narrow))
-        return (high - low) / -self._log_share(narrow) if high > low > WORST else 0.0
-
-    def _log_share(self, widths: Widths) -> float:
-        """A dropped block counts as a group at half its width."""
-        return fmean(
-            math.log((widths[each.name] or 0.5) / each.max_width) for each in self._net.groups
-        )
-
-    def _measured(self, widths: Widths, batches: int, screening: bool) -> Score:
         patterns = self._net.width.distinct_patterns(widths)
         choosing = 1 if screening else batches
         means = [self._mean(widths, pattern, 0, choosing) for pattern in patterns]

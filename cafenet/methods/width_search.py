@@ -1,7 +1,8 @@
-"""The paper's method: a strategy proposes bins, the supernet scores them, and the best race."""
+"""The paper's method: the supernet scores bins, a strategy finds the best ones, and those race."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import PurePath
 
 import numpy as np
@@ -18,12 +19,12 @@ from cafenet.seeding import derive_seed
 from flops.budget import format_costs
 from flops.constraints import Constraints
 from search.evolution import Evolution
+from search.law import USUAL_PRIOR, Law
 from search.ranking import halving_rounds, pareto_front, successive_halving
 from search.space import BUDGET_TOLERANCE, Candidate, Genes, Space
 from search.stages import Stage
 from search.strategies import STRATEGIES, cost_weighted
 from search.strategy import run_search
-from search.surrogate import surrogate_scores
 from supernet.dimensions import Widths
 from supernet.layout import Cut
 from supernet.network import Supernet
@@ -85,6 +86,7 @@ class Search:
         if self._halves:
             self._screen_batches = min(settings.screen_batches, self._all_batches)
         self._progress, self._scored = context.runtime.progress, 0
+        self._follows_law = settings.rank_by == "law"
 
     def winner(self, title: str, starts: Sequence[Widths], is_final: bool) -> Record:
         """`starts` are rescaled onto the budget, and join the first generation.
@@ -103,6 +105,8 @@ class Search:
             result = self._result(ranked[0])
             if is_final and settings.trained_finalists:
                 result = self._best_trained(ranked[: settings.trained_finalists], timing)
+            if self._follows_law:
+                result |= self._predictions(self._space.ordered(result["widths"]))
         if timing:
             result["latency"] = timing(self._space.ordered(result["widths"]))
             if result["latency"] > (limit := self._stage.budget["latency"]):
@@ -123,7 +127,7 @@ class Search:
         starts = [grid.nearest(ratio * np.array(widest)) for ratio in ratios]
         total = settings.population * (settings.generations + 1)
         with self._progress.task(title, total) as self._advance:
-            screened = pareto_front(self._run(grid, starts, cost), cost)
+            screened = pareto_front(self._run(grid, starts, self._screened, cost), cost)
             scores = dict(zip(screened, self._scores(screened, self._all_batches), strict=True))
         return list(map(self._result, pareto_front(scores, cost)))
 
@@ -131,9 +135,8 @@ class Search:
         self, title: str, starts: Sequence[Widths], timing: Timing | None
     ) -> list[Candidate]:
         settings, scores = self._settings, dict[Candidate, float]()
-        # More examples would bring back the luck that the surrogate leaves out.
-        finalists = settings.finalists if settings.rank_by == "score" else 1
-        rounds = halving_rounds(finalists, self._screen_batches, self._all_batches) * self._halves
+        rounds = halving_rounds(settings.finalists, self._screen_batches, self._all_batches)
+        rounds *= self._halves or self._follows_law  # Or else all have their last score already.
         total = settings.population * settings.generations + bool(self._method.pruning)
 
         def screened(aim: Constraints) -> list[Candidate]:
@@ -154,37 +157,53 @@ class Search:
     def _screen(self, constraints: Constraints, starts: Sequence[Widths]) -> dict[Candidate, float]:
         space, pruning = self._space, self._method.pruning
         grid = space.grid(constraints, 0 if self._settings.flops_exponent else BUDGET_TOLERANCE)
-        cuts = []
+        objective, cuts = self._screened, []
         if pruning:
             saliency = pruning.saliency(space, self._stage)
             cuts.append(space.ordered(space.cut(constraints, saliency, BUDGET_TOLERANCE)))
-        scores = self._run(grid, list(map(grid.rescale, [*cuts, *map(space.ordered, starts)])))
+        if self._follows_law:
+            objective = self._predicted
+            starts = [*starts, space.cut(constraints, self._law.losses(), BUDGET_TOLERANCE)]
+        first = list(map(grid.rescale, [*cuts, *map(space.ordered, starts)]))
+        scores = self._run(grid, first, objective)
         # The bins are too coarse to hold it.
         cuts = [each for each in cuts if each not in scores]
-        scores |= zip(cuts, self._objective(cuts, self._screen_batches, self._halves), strict=True)
-        if self._settings.rank_by != "trend":
-            return scores
-        measured = {each: self._log.latest[each].value for each in scores}
-        fitted = surrogate_scores(
-            {each: score for each, score in measured.items() if score > WORST}
+        return scores | dict(zip(cuts, objective(cuts), strict=True))
+
+    @cached_property
+    def _law(self) -> Law:
+        """Of widths of any cost, since those of one cost leave open what width gains."""
+        space, settings, rng = self._space, self._settings, np.random.default_rng(self._seed)
+        grid, count = space.grid(self._constraints, 0), settings.population * settings.generations
+        drawn = list(dict.fromkeys(grid.candidate(grid.draw(rng)) for _ in range(count)))
+        scores = zip(drawn, self._scores(drawn, self._screen_batches, self._halves), strict=True)
+        law = Law([group.legal_widths(space.min_ratio) for group in space.groups], space.coarse())
+        return law.fitted(
+            {each: score for each, score in scores if score > WORST},
+            USUAL_PRIOR if settings.width_prior is None else settings.width_prior,
+            [group.dimension for group in space.groups],
         )
-        # Best first, so that the measured score breaks a tie.
-        ranked = sorted(scores, key=scores.__getitem__, reverse=True)
-        return {each: self._weighted(fitted.get(each, WORST), each) for each in ranked}
 
     def _run(
-        self, grid: Space, starts: Sequence[Genes], cost: Callable[[Candidate], float] | None = None
+        self,
+        grid: Space,
+        starts: Sequence[Genes],
+        objective: Callable[[list[Candidate]], list[float]],
+        cost: Callable[[Candidate], float] | None = None,
     ) -> dict[Candidate, float]:
         settings = self._settings
         strategy = STRATEGIES[settings.strategy](grid, settings.population, self._seed, starts)
         if cost and settings.strategy == "evolution":
             strategy = Evolution(grid, settings.population, self._seed, starts, cost)
-        scores = run_search(
-            strategy,
-            lambda batch: self._objective(batch, self._screen_batches, self._halves),
-            None if settings.strategy == "greedy" else settings.generations,
-        )
+        generations = None if settings.strategy == "greedy" else settings.generations
+        scores = run_search(strategy, objective, generations)
         return {each: scores[each] for each in scores if grid.load(grid.nearest(each)) <= 1}
+
+    def _screened(self, candidates: list[Candidate]) -> list[float]:
+        return self._objective(candidates, self._screen_batches, self._halves)
+
+    def _predicted(self, candidates: list[Candidate]) -> list[float]:
+        return [self._weighted(self._law(each), each) for each in candidates]
 
     def _scores(
         self, candidates: list[Candidate], batches: int, screening: bool = False
@@ -226,6 +245,15 @@ class Search:
             **self._constraints.costs(candidate),
             "pattern": score.pattern,
             "score": score.value,
+        }
+
+    def _predictions(self, winner: Candidate) -> Record:
+        """The gain is over uniform widths of the winner's cost."""
+        whole, law = self._method.context.space, self._law
+        uniform = whole.uniform_baseline(self._constraints, self._constraints.load(winner))
+        return {
+            "slopes": dict(zip(uniform, law.slopes, strict=True)),
+            "predicted_gain": law(winner) - law(whole.ordered(uniform)),
         }
 
     def _announce(self, result: Record, is_timed: bool) -> None:

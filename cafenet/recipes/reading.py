@@ -40,6 +40,8 @@ _FROM_TRAINED_WEIGHTS = {
     # With one stage, the uniform baseline inherits from the same supernet as the winner.
     "search.stages": 1,
     "retrain.inherit": True,
+    # A brief fine-tuning keeps the luck of a score, which the law leaves out.
+    "search.rank_by": "score",
     "retrain.epochs": 15,
 }
 # What does nothing beside a key that has this value, unless the key is given along with it.
@@ -119,12 +121,22 @@ def parse_assignment(assignment: str) -> Flat:
         return {key: text}
 
 
+def renamed(settings: Flat) -> Flat:
+    """With today's values for those that recipes and runs of 0.1 may hold."""
+    rank_by, changes = settings.get("search.rank_by"), {}
+    if rank_by == "trend" or (rank_by == "score" and settings.get("search.width_prior")):
+        changes["search.rank_by"] = "law"
+    if settings.get("supernet.step") == "fastest":
+        changes["supernet.step"] = "auto"
+    return settings | changes
+
+
 def validate(settings: Flat, command: str = "run") -> Recipe:
     _check_keys(settings, command)
     defaults = (_defaults_of_shrink if command == "shrink" else _defaults_of_run)(settings)
     if settings.get("latency.precision") == "int8":
         defaults["latency.runtime"] = "onnxruntime"
-    settings = {key: _listed(key, value) for key, value in (defaults | settings).items()}
+    settings = {key: _listed(key, value) for key, value in renamed(defaults | settings).items()}
     try:
         recipe = Recipe.model_validate(nested(settings))
     except ValidationError as error:
@@ -235,7 +247,7 @@ def _check_importance(recipe: Recipe) -> None:
             "widths, set search.rank_by=score."
         )
     for key in ("strategy", "flops_exponent", "trained_finalists", "width_prior"):
-        if getattr(search, key) != type(search).model_fields[key].default:
+        if getattr(search, key) not in (0, type(search).model_fields[key].default):
             raise InputError(
                 f"The cut by importance has no use for search.{key}. Set search.rank_by=score."
             )

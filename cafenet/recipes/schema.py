@@ -114,11 +114,6 @@ class TrainingSettings(ScheduleSettings):
     """Share of the steps, from the start, that see images at 3/4 of their size."""
 
 
-def _as_step(value: object) -> object:
-    """Recipes of 0.1 call it `fastest`."""
-    return "auto" if value == "fastest" else value
-
-
 class SupernetSettings(TrainingSettings):
     later_epochs: int = Field(default=10, ge=1, le=MAX_EPOCHS)
     """Epochs of each stage after the first."""
@@ -136,7 +131,7 @@ class SupernetSettings(TrainingSettings):
     its outputs. It takes about four times the time and memory."""
     decay_unused: bool = False
     """Whether weight decay also shrinks the channels that a step did not use."""
-    step: Annotated[Literal["auto", "sliced", "masked"], BeforeValidator(_as_step)] = "auto"
+    step: Literal["auto", "sliced", "masked"] = "auto"
     """How drawn widths run: as slices of the weights, or `masked` at full width, which one CUDA
     graph can hold. `auto` masks on CUDA, wherever that gives the same outputs."""
 
@@ -161,12 +156,12 @@ class SearchSettings(Settings):
     """How beta falls in between."""
     metric: Literal["loss", "accuracy"] = "loss"
     """What ranks candidates. A run's own metric takes the place of accuracy."""
-    width_prior: float = Field(default=0.0, ge=0, le=100)
-    """Weight of the belief that doubling any group gains the same. At 1 it counts as much as what
-    the supernet measures, and at 0 a score is that measure alone."""
-    rank_by: Literal["score", "trend", "importance"] = "score"
-    """What picks a stage's winner: its own score, a smooth fit to those of all candidates, or the
-    cut by importance of `supernet.whole`, without a search."""
+    rank_by: Literal["law", "score", "importance"] = "law"
+    """What the strategy maximises: the [law](method.md#the-law) that fits the scores of
+    `population * generations` drawn widths, or each candidate's own score. `importance` takes the
+    cut of `supernet.whole`, without a search."""
+    width_prior: float | None = Field(default=None, ge=0, le=100)
+    """In the law: the weight of the groups' mean slope, beside each one's own. Unset: 0.5."""
     flops_exponent: float = Field(default=0.0, ge=-1, le=0)
     """w of the objective accuracy * (FLOPs / target)^w; EfficientNet's is -0.07. Unless it is 0,
     candidates may lie anywhere below the budget."""
@@ -179,7 +174,7 @@ class SearchSettings(Settings):
     screen_batches: int = Field(default=4, ge=1)
     """Racing: the batches that every candidate sees."""
     finalists: int = Field(default=8, ge=1, le=10_000)
-    """Racing: the candidates that go on to more images."""
+    """The best candidates, which go on to more images."""
     trained_finalists: int = Field(default=0, ge=0, le=100)
     """Train so many of the last stage's best, and the uniform network, from scratch by the `trial`
     settings. The best on the validation images wins."""

@@ -49,8 +49,8 @@ def candidates(records: Sequence[Record], winners: Sequence[Record], score: str)
         axes = _axes("FLOPs", score)
         axes.scatter(*_columns(scored, "flops", "score"), s=12, c=_BLUE, alpha=0.5, lw=0)
         for winner in winners[place : place + 1]:
-            if won := [each for each in scored if each["widths"] == winner["widths"]]:
-                axes.scatter(*_columns(won, "flops", "score"), label="winner", **_STAR)
+            won = [each for each in scored if each["widths"] == winner["widths"]] or [winner]
+            axes.scatter(*_columns(won, "flops", "score"), label="winner", **_STAR)
             if budget := winner["budget"].get("flops"):
                 axes.axvline(budget, color="grey", ls=":", label="budget")
         charts[f"Stage {stage}"] = _picture(axes)

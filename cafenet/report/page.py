@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from cafenet.engine.writer import RunWriter
@@ -106,7 +107,10 @@ def _add_search(section: Section, folder: RunFolder) -> None:
     scored, score = folder.lines(CANDIDATES), _score_name(section.recipe)
     charts["Metric against cost"] = figures.curve(result) if result else {}
     charts["Candidates by FLOPs and score"] = figures.candidates(scored, stages, score)
-    charts["Progress of the search"] = figures.progress(scored, score)
+    if stages and "slopes" in stages[-1]:
+        section.tables |= _law_tables(stages[-1], score, result)
+    else:
+        charts["Progress of the search"] = figures.progress(scored, score)
     found: dict[str, figures.Record] = {}
     for name, search in folder.searches().items():
         networks, score = search["networks"], _score_name(flatten(search["identity"]))
@@ -146,6 +150,19 @@ def _winners_table(title: str, winners: dict[str, figures.Record]) -> Table:
         for name, each in winners.items()
     ]
     return [[title, *(header for header, _ in columns.values())], *rows]
+
+
+def _law_tables(stage: figures.Record, score: str, result: ResultFile | None) -> dict[str, Table]:
+    slopes = [[name, f"{slope:.3g}"] for name, slope in stage["slopes"].items()]
+    gains = [["predicted by the law", score, f"{stage['predicted_gain']:+.3g}"]]
+    if result and result.uniform and result.searched.widths == stage["widths"]:
+        key = result.judged_by
+        gain = fmean(result.searched.scores(key)) - fmean(result.uniform.scores(key))
+        gains.append(["measured after retraining", key.replace("_", " "), f"{gain:+.3g}"])
+    return {
+        "What a doubling gains, by the last stage's law": [["group", score], *slopes],
+        "The winner's difference from uniform widths": [["", "in", "difference"], *gains],
+    }
 
 
 def _score_name(settings: Flat) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from cafenet.recipes.reading import Flat, flatten, nested
+from cafenet.recipes.reading import Flat, flatten, nested, renamed
 from cafenet.recipes.schema import OWN_LOADERS
 
 # Frozen, so that today's defaults may change.
@@ -14,7 +14,7 @@ _DEFAULTS_OF_FORMAT_1 = json.loads(Path(__file__).with_name("format_1.json").rea
 
 def completed(recipe: Mapping[str, Any]) -> Flat:
     """A setting that is newer than a stored recipe gets the value that behaves as before it."""
-    return _DEFAULTS_OF_FORMAT_1 | flatten(recipe)
+    return renamed(_DEFAULTS_OF_FORMAT_1 | flatten(recipe))
 
 
 def migrated_manifest(manifest: dict[str, Any], has_fitted_classifier: bool) -> dict[str, Any]:
@@ -24,9 +24,7 @@ def migrated_manifest(manifest: dict[str, Any], has_fitted_classifier: bool) -> 
     manifest = manifest | {"within_heads": True}  # Some attention was cut so, and not by heads.
     identity, reading = dict(manifest["identity"]), manifest.get("reading", {})
     if identity["command"] != "shrink":
-        recipe = completed(manifest["recipe"])
-        recipe["supernet.step"] = recipe["supernet.step"].replace("fastest", "auto")
-        return manifest | {"recipe": nested(recipe)}
+        return manifest | {"recipe": nested(completed(manifest["recipe"]))}
     recipe = {"model": manifest["model"], "data": OWN_LOADERS} | _as_shrunk(manifest["recipe"])
     if reading:
         recipe |= reading["settings"] | {"shrink.batch_size": reading["batch_size"]}

@@ -1,3 +1,4 @@
+import math
 from functools import partial
 
 import numpy as np
@@ -5,7 +6,10 @@ import pytest
 import torch
 
 import cafenet
+from cafenet.methods.scoring import Score, Scorer
+from cafenet.recipes.reading import flatten, nested, validate
 from cafenet.runs.folder import CANDIDATES, METRICS, RunFolder
+from cafenet.runs.migration import migrated_manifest
 from experiments.kills import outcome_of
 from tests.reference_flops import fvcore_flops
 from tests.support import TINY, file_contents, read_json, stripe_images, write_stripes
@@ -147,18 +151,38 @@ def test_the_trained_finalist_with_the_best_score_wins_and_uniform_is_one(stripe
     assert result["searched"]["widths"] == max(finalists, key=lambda each: each["score"])["widths"]
 
 
-def test_ranked_by_the_trend_its_favourite_wins_without_a_race(stripes, monkeypatch):
-    def contrary(scores):
-        return {each: -score for each, score in scores.items()}
+def test_the_law_widens_the_group_that_gains_beyond_where_its_score_levels_off(
+    stripes, monkeypatch, tmp_path
+):
+    def score(self, widths, batches, screening):
+        return Score(math.log2(min(list(widths.values())[4], 24)), 0)
 
-    monkeypatch.setattr("cafenet.methods.width_search.surrogate_scores", contrary)
-    settings = {"search.stages": 1, "search.rank_by": "trend", "search.screen_batches": 1}
-    settings |= {"search.batch_size": 4, "retrain.epochs": 1}
+    monkeypatch.setattr(Scorer, "score", score)
+    settings = {"search.stages": 1, "search.rank_by": "law", "search.population": 30}
+    settings |= {"search.finalists": 1, "supernet.epochs": 1, "retrain.epochs": 1}
     result = cafenet.run(TINY, data=stripes, out="a", settings=settings, quiet=True)
-    *screened, last = RunFolder("a").lines(CANDIDATES)
-    assert all(line["screening"] for line in screened)
-    assert result["searched"]["widths"] == min(screened, key=lambda line: line["score"])["widths"]
-    assert result["stages"][0]["score"] == last["score"]
+    (stage,), name = result["stages"], list(result.small.widths)[4]
+    assert max(stage["slopes"], key=stage["slopes"].get) == name
+    assert result.uniform.widths[name] <= 24 < result.small.widths[name]
+    assert stage["predicted_gain"] > 0
+    assert max(line["flops"] for line in RunFolder("a").lines(CANDIDATES)) > stage["flops"]
+    page = (tmp_path / "a" / "report.html").read_text()
+    assert f"{stage['slopes'][name]:.3g}" in page
+    assert f"<td>{result.small.metric - result.uniform.metric:+.3g}</td>" in page
+
+
+@pytest.mark.parametrize(
+    ("stored", "key", "value"),
+    [
+        ({"search.rank_by": "trend"}, "search.rank_by", "law"),
+        ({"search.rank_by": "score", "search.width_prior": 2.0}, "search.rank_by", "law"),
+        ({"supernet.step": "fastest"}, "supernet.step", "auto"),
+    ],
+)
+def test_recipes_and_runs_of_the_first_release_get_todays_values(stored, key, value):
+    manifest = {"format": 1, "identity": {"command": "run"}, "recipe": nested(stored)}
+    assert flatten(migrated_manifest(manifest, False)["recipe"])[key] == value
+    assert flatten(validate(stored).model_dump())[key] == value
 
 
 def test_an_efficientnet_is_searched_at_its_own_flops_from_a_wider_supernet(cli, stripes):

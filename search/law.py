@@ -1,0 +1,80 @@
+"""A law of diminishing returns: each doubling of a variable gains the same.
+
+A supernet's scores level off above half the width, while the accuracy after retraining goes on
+rising. So the scores give only each variable's slope, and the law gives the curve's shape.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.optimize import nnls
+
+from search.importance_cut import Saliency
+from search.space import Candidate
+
+USUAL_PRIOR = 0.5
+
+Floats = NDArray[np.float64]
+
+
+def doublings(values: ArrayLike) -> Floats:
+    """A block is 1 or 0, and dropping it counts as one halving."""
+    return np.log2(np.maximum(values, 0.5))
+
+
+@dataclass(frozen=True)
+class Law:
+    """score = level + sum(slope * log2(value)), for variables with these ascending `choices`."""
+
+    choices: Sequence[Sequence[int]]
+    inner: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    """The variables within each block. Where it is dropped, they count as their narrowest."""
+    slopes: Sequence[float] = ()
+    level: float = 0.0
+
+    def fitted(
+        self, scores: Mapping[Candidate, float], prior: float, kinds: Sequence[Hashable]
+    ) -> "Law":
+        """By least squares, with no slope below 0.
+
+        A supernet undervalues what it rarely trains, so each slope then moves towards the mean of
+        its kind, which has the weight `prior`.
+        """
+        if not scores:
+            return replace(self, slopes=[0.0] * len(self.choices))
+        terms, measured = np.array(list(map(self._terms, scores))), np.array(list(scores.values()))
+        varies = np.ptp(terms, axis=0) > 0
+        # A ridge as strong as one candidate settles the slopes where candidates are too few.
+        ridge = np.diag(np.where(varies, terms.std(axis=0), 1))
+        own, _ = nnls(
+            np.r_[(terms - terms.mean(axis=0)) * varies, ridge],
+            np.r_[measured - measured.mean(), np.zeros(len(ridge))],
+        )
+        alike = np.array([[kind == other for other in kinds] for kind in kinds]) & varies
+        usual = alike @ own / alike.sum(axis=1).clip(min=1)
+        slopes = np.where(varies, (own + prior * usual) / (1 + prior), usual)
+        return replace(
+            self, slopes=slopes.tolist(), level=float((measured - terms @ slopes).mean())
+        )
+
+    def __call__(self, candidate: Candidate) -> float:
+        return self.level + float(self._terms(candidate) @ self.slopes)
+
+    def losses(self) -> Saliency:
+        """For the greedy cut, in which a block's loss stands for that of its variables too."""
+        lost = [
+            slope * (doublings(row[-1]) - doublings(row))
+            for slope, row in zip(self.slopes, self.choices, strict=True)
+        ]
+        for block, inner in self.inner.items():
+            lost[block][0] += sum(lost[each][0] for each in inner) * (not self.choices[block][0])
+        return lost
+
+    def _terms(self, candidate: Candidate) -> Floats:
+        values = list(candidate)
+        for block, inner in self.inner.items():
+            for each in inner if not candidate[block] else ():
+                values[each] = self.choices[each][0]
+        return doublings(values)
