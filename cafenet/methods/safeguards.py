@@ -1,6 +1,7 @@
 """Checks of a result on training data, so that a ruined network is never handed back in silence."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,14 @@ _CLEAR_HARM = 0.1
 _LEAST_USE_OF_INPUTS = 0.05
 # Of a network's own loss. One that gains more from its inputs is not compared with the original.
 _CLEAR_USE_OF_INPUTS = 0.2
+_PASSES_OVER_A_BATCH = 4
+
+
+def checking_seconds(task: Task) -> float:
+    """The least that both checks take for a network as large as the original."""
+    started = time.perf_counter()
+    task.eval_loss(task.model, task.calibration[:1])
+    return (time.perf_counter() - started) * LEAST_CHECKED * _PASSES_OVER_A_BATCH
 
 
 def has_improved(task: Task, start: nn.Module, trained: nn.Module) -> bool:

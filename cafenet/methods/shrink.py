@@ -20,7 +20,7 @@ from cafenet.methods.max_drop import WithinDrop
 from cafenet.methods.presets import kept_share, saliency_weights, stage_count
 from cafenet.methods.pruning import Pruning, UniformPruning
 from cafenet.methods.results import Network, add_result, compare, latencies, save_network
-from cafenet.methods.safeguards import has_collapsed, has_improved
+from cafenet.methods.safeguards import checking_seconds, has_collapsed, has_improved
 from cafenet.recipes.schema import OWN_LOADERS
 from cafenet.runs.folder import WIDTHS, network_name
 from cafenet.runs.result import Comparison, CurvePoint, ResultFile, Scores, read_result
@@ -189,12 +189,17 @@ class Shrinker:
     def _tuner(self) -> FineTuner | None:
         return FineTuner.of(self.context) if self.context.recipe.shrink.epochs else None
 
+    @cached_property
+    def _checking_seconds(self) -> float:
+        return checking_seconds(self.context.task)
+
     def _deadline(self, kept: float) -> Countdown | None:
-        """Of the next network. It leaves time to measure one of that share of the cost on `val`."""
+        """Of the next network. It leaves time to check and measure one of that share of the cost."""
         if not (self.context.deadline and self._seconds):
             return None
-        seconds = min(self._seconds, self.context.deadline.left())
         in_model, besides = self.context.task.evaluation_seconds
+        in_model += self._checking_seconds
+        seconds = min(self._seconds, self.context.deadline.left())
         return Countdown(seconds - in_model * kept**_TIME_BY_FLOPS - besides)
 
     def _extracted(self, net: Supernet) -> nn.Module:
