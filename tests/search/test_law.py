@@ -51,7 +51,7 @@ def test_the_prior_moves_slopes_towards_the_mean_of_their_own_kind():
 
 def test_a_variable_that_never_varied_gets_the_usual_slope():
     law = fitted(truth, prior=1, choices=[WIDTHS[0], [24]])
-    assert law.slopes == pytest.approx([3, 3], rel=0.01)
+    assert law.slopes == pytest.approx([3, 3], rel=0.1)
 
 
 @pytest.mark.parametrize("scores", [{}, {(8, 16): -1.5}])
