@@ -140,8 +140,8 @@ class Search:
         total = settings.population * settings.generations + bool(self._method.pruning)
 
         def screened(aim: Constraints) -> list[Candidate]:
-            self._scored, found = 0, self._screen(aim, starts)
-            scores.update(found)
+            self._scored = 0
+            scores.update(found := self._screen(aim, starts))
             return sorted(found, key=found.__getitem__, reverse=True)
 
         with self._progress.task(title, total + sum(size for size, _ in rounds)) as self._advance:
