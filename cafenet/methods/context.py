@@ -197,12 +197,9 @@ def timing_seconds(has_latency_budget: bool) -> float:
     return _TIMING_SECONDS * (6 if has_latency_budget else 1)
 
 
-def _under_preset(
-    settings: Flat, command: str, name: str = "convnet", has_labels: bool = True
-) -> Recipe:
+def _under_preset(settings: Flat, command: str, name: str = "convnet") -> Recipe:
     """What is read before a preset can be chosen is the same in all of them."""
-    trains = settings.get("shrink.epochs") != 0
-    preset = read_preset(name, trains, has_labels) if command == "shrink" else {}
+    preset = read_preset(name, settings.get("shrink.epochs") != 0) if command == "shrink" else {}
     chosen = {"shrink.preset": name} if preset else {}
     return validate(preset | settings | chosen, command)
 
@@ -229,7 +226,7 @@ def _with_preset(
     if name == "auto":
         name, reason = runtime.ranks.from_leader(lambda: choose_preset(net, task))
     runtime.progress.say(f"Preset {name}: {reason}.")
-    recipe = _under_preset(settings, "shrink", name, task.outputs.has_labels)
+    recipe = _under_preset(settings, "shrink", name)
     if request.given.get("shrink.block_weight"):
         check_block_weight(net, recipe)
     return recipe

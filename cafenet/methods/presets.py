@@ -25,6 +25,7 @@ from supernet.pruning.saliency import UNMEASURED
 from supernet.tracing.counting import flops_by_operator
 
 _FOLDER = Path(recipes.__file__).with_name("presets")
+_WITHOUT_TRAINING = "without_training."
 
 _KEPT_BY_A_MILD_CUT = 0.5
 _KEPT_BY_A_DEEP_CUT = 0.25
@@ -47,16 +48,11 @@ def choose_preset(net: Supernet, task: Task) -> tuple[str, str]:
     return "transformer", reason
 
 
-def read_preset(name: str, trains: bool = True, has_labels: bool = True) -> Flat:
-    """Without training or without labels, the file's table for that case lies over the rest."""
+def read_preset(name: str, trains: bool = True) -> Flat:
+    """Unless the call `trains`, the file's table for that case lies over the rest."""
     stated = read_recipe(_FOLDER / f"{name}.toml")
-    tables = {"": True, "without_labels.": not has_labels, "without_training.": not trains}
-    settings = {
-        key.removeprefix(table): value
-        for table, applies in tables.items()
-        for key, value in stated.items()
-        if applies and key.startswith(f"{table}shrink.")
-    }
+    keys = [key for key in stated if not (trains and key.startswith(_WITHOUT_TRAINING))]
+    settings = {key.removeprefix(_WITHOUT_TRAINING): stated[key] for key in keys}
     return settings | {"shrink.preset": name}
 
 
