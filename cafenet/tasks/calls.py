@@ -245,9 +245,9 @@ def _returned_loss(result: Any) -> torch.Tensor | None:
 
 def _zero_without_labels(loss: Any, batch: Batch) -> Any:
     """A batch in which no token is masked, or no pixel labelled, has a mean of nothing: NaN."""
-    if not torch.is_tensor(loss):
+    if not torch.is_tensor(loss) or (is_void := may_be_void(labels_of(batch))) is False:
         return loss
-    return loss.masked_fill(loss.isnan() & may_be_void(labels_of(batch)), 0)
+    return loss.masked_fill(loss.isnan() & is_void, 0)
 
 
 def _plain_inputs(batch: Batch, change: Callable[[Any], Any] = lambda tree: tree) -> Inputs:

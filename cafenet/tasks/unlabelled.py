@@ -38,7 +38,8 @@ def lacks_labels(model: nn.Module, batch: Batch) -> bool:
     except TypeError as error:
         raise InputError(
             f"A mapping is given as model(**batch), and that fails: {error}. If the model takes "
-            "the mapping itself, make each batch (mapping,) or (mapping, labels)."
+            "the mapping itself, give batch_loss=, or make each batch (mapping,) or "
+            "(mapping, labels)."
         ) from error
     has_run = False
     # Some models return their loss only in train mode. The trial of the loss reports a failure.

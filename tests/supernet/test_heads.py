@@ -186,7 +186,7 @@ def test_a_released_profile_serves_with_the_heads_left_whole(example, tmp_path):
     (tmp_path / "kept.json").write_text(json.dumps(profile.model_dump()))
     assert read_profile(tmp_path / "kept.json", net, Inputs.of(example)) == profile
 
-    constraints = resolve_budget(net, validate({"budget": "flops=60%,latency=100%"}), profile)
+    constraints = resolve_budget(net, "flops=60%,latency=100%", validate({}), profile)
     widths = net.space().uniform_baseline(constraints)
     assert widths["qkv"] == 24
     assert widths["embed"] < 8

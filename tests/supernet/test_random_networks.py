@@ -68,9 +68,9 @@ def test_a_right_cut_within_the_budget_or_a_clear_refusal(seed):
         budget = f"{flops} FLOPs"
         if not narrowest <= flops <= widest:
             with pytest.raises(cafenet.InputError, match=f"{narrowest:,} to {widest:,}"):
-                resolve_budget(net, validate({"budget": budget, "space.min_ratio": 0}), None)
+                resolve_budget(net, budget, validate({"space.min_ratio": 0}), None)
             continue
-        constraints = resolve_budget(net, validate({"budget": budget, "space.min_ratio": 0}), None)
+        constraints = resolve_budget(net, budget, validate({"space.min_ratio": 0}), None)
         space, grid = net.space(), net.space().grid(constraints)
         widths = space.named(grid.candidate(grid.sample(np.random.default_rng(seed))))
         assert net.flops(widths) <= flops

@@ -149,6 +149,7 @@ def test_ranked_by_score_every_candidate_fills_the_budget_and_the_races_best_win
     last_round = [line for line in lines if line["batches"] == lines[-1]["batches"]]
     assert result.small.widths == max(last_round, key=lambda line: line["score"])["widths"]
     assert "slopes" not in result["stages"][0]
+    assert "Progress of the search" in (RunFolder("a").path / "report.html").read_text()
 
 
 def test_the_trained_finalist_with_the_best_score_wins_and_uniform_is_one(stripes):
