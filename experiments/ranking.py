@@ -128,8 +128,8 @@ def main() -> None:
         return
     publish("experiments.ranking", HEADER, rows)
     with (RESULTS / "channel_bench_scores.csv").open("w", newline="") as file:
-        lines = [(key, law[key], scores[key]) for key in sorted(scores)]
-        csv.writer(file, lineterminator="\n").writerows([("key", "score", "supernet"), *lines])
+        lines = [(key, scores[key], law[key]) for key in sorted(scores)]
+        csv.writer(file, lineterminator="\n").writerows([("key", "score", "law"), *lines])
 
 
 if __name__ == "__main__":

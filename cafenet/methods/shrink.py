@@ -194,7 +194,7 @@ class Shrinker:
         return checking_seconds(self.context.task)
 
     def _deadline(self, kept: float) -> Countdown | None:
-        """Of the next network. It leaves time to check and measure one of that share of the cost."""
+        """Of the next network. It leaves time to check and measure one that has `kept`."""
         if not (self.context.deadline and self._seconds):
             return None
         in_model, besides = self.context.task.evaluation_seconds

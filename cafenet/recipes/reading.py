@@ -40,8 +40,6 @@ _FROM_TRAINED_WEIGHTS = {
     # With one stage, the uniform baseline inherits from the same supernet as the winner.
     "search.stages": 1,
     "retrain.inherit": True,
-    # A brief fine-tuning keeps the luck of a score, which the law leaves out.
-    "search.rank_by": "score",
     "retrain.epochs": 15,
 }
 # What does nothing beside a key that has this value, unless the key is given along with it.

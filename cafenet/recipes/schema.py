@@ -156,12 +156,13 @@ class SearchSettings(Settings):
     """How beta falls in between."""
     metric: Literal["loss", "accuracy"] = "loss"
     """What ranks candidates. A run's own metric takes the place of accuracy."""
-    rank_by: Literal["law", "score", "importance"] = "law"
-    """What the strategy maximises: the [law](method.md#the-law) that fits the scores of
-    `population * generations` drawn widths, or each candidate's own score. `importance` takes the
-    cut of `supernet.whole`, without a search."""
+    rank_by: Literal["score", "law", "importance"] = "score"
+    """What the strategy maximises: each candidate's own score, or the [law](method.md#the-law) that
+    fits those of `population * generations` drawn widths. `importance` takes the cut of
+    `supernet.whole`, without a search."""
     width_prior: float | None = Field(default=None, ge=0, le=100)
-    """In the law: the weight of the groups' mean slope, beside each one's own. Unset: 0.5."""
+    """In the law: the weight of the groups' mean slope, beside each one's own. Unset: 0.5. Above
+    0, it asks for the law in place of `score`."""
     flops_exponent: float = Field(default=0.0, ge=-1, le=0)
     """w of the objective accuracy * (FLOPs / target)^w; EfficientNet's is -0.07. Unless it is 0,
     candidates may lie anywhere below the budget."""

@@ -135,8 +135,8 @@ class ResultFile(Comparison):
     @property
     def network_names(self) -> list[str]:
         """Of the files of all small and uniform networks."""
-        named: dict[str | None, Comparison] = {None: self, **self.others}
-        roles = ((role, name) for name, each in named.items() for role in each.networks)
+        named = [(None, self), *self.others.items()]
+        roles = ((role, name) for name, each in named for role in each.networks)
         return [network_name(role, name) for role, name in roles if role != "base"]
 
     def contents(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ Options of `run` give the other studies:
     --methods ours --score-on validation --set KEY=V    other defaults, without the test set
 
 Each method gets the time that Torch-Pruning takes to prune and then to train a few epochs.
-For vgg11, it gets the time that `cifar10-prune` takes.
+For vgg11, it gets the time that `cifar10-quick` takes.
 It runs on the CPU, and needs an otherwise idle machine and the extras `test` and `peers`.
 The same command continues after a kill. Without `tune`, the peer has its published settings.
 """

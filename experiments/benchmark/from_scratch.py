@@ -26,7 +26,7 @@ from experiments.benchmark.training import Training
 from experiments.benchmark.workload import Workload
 from supernet.tensors import copied
 
-_PRUNE = "cifar10-prune"
+_QUICK = "cifar10-quick"
 _DRAWN: Flat = {
     "supernet.whole": False,
     "supernet.budget_share": 1.0,
@@ -35,20 +35,20 @@ _DRAWN: Flat = {
 }
 # Where a part takes time, the retraining gives up as many epochs.
 RECIPES: dict[str, tuple[str, Flat]] = {
-    "ours": (_PRUNE, {}),
-    "quick": ("cifar10-quick", {}),
+    "ours": (_QUICK, {}),
     "paper": ("cifar10-paper", {}),
-    "no-refit": (_PRUNE, {"supernet.refit_passes": 0}),
-    "gradual": (_PRUNE, {"search.stages": 2, "retrain.epochs": 7}),
-    "resolution": (_PRUNE, {"space.dimensions": ["width", "resolution"]}),
-    "evolution": (_PRUNE, {"search.rank_by": "score"}),
-    "drawn": (_PRUNE, _DRAWN),
-    "equal-bins": (_PRUNE, _DRAWN | {"search.bins": "equal"}),
-    "zone-1": (_PRUNE, _DRAWN | {"space.offset": 1, "retrain.epochs": 7}),
+    "law": ("cifar10-paper", {"search.rank_by": "law"}),
+    "no-refit": (_QUICK, {"supernet.refit_passes": 0}),
+    "gradual": (_QUICK, {"search.stages": 2, "retrain.epochs": 7}),
+    "resolution": (_QUICK, {"space.dimensions": ["width", "resolution"]}),
+    "evolution": (_QUICK, {"search.rank_by": "score"}),
+    "drawn": (_QUICK, _DRAWN),
+    "equal-bins": (_QUICK, _DRAWN | {"search.bins": "equal"}),
+    "zone-1": (_QUICK, _DRAWN | {"space.offset": 1, "retrain.epochs": 7}),
 }
 
 _MEAN, _STD = [0.49, 0.48, 0.45], [0.25, 0.24, 0.26]
-_RECIPE = validate(read_recipe(_PRUNE))
+_RECIPE = validate(read_recipe(_QUICK))
 _VALIDATION_IMAGES = 10_000
 _SMALL_SIDE = 0.75
 # Of a step on small images, beside one at full size.

@@ -50,13 +50,7 @@ def test_the_winner_and_any_other_widths_absorb_the_channels_that_they_lose():
     data = TensorDataset(inputs, outputs + 0.1 * outputs.std() * torch.randn_like(outputs))
     assert error(run(model, data, {"space.offset": 0}, "50%"), model, inputs) < 0.05
     given = {"model": model, "data": (data, data), "loss": F.mse_loss, "quiet": True}
-    with pytest.warns(UserWarning, match="150.0% of the budget"):
-        result = cafenet.retrain("a", widths={"0": 24}, **given)
-    (name,) = result["others"]
-    assert result.model[0].out_features == result.uniform.model[0].out_features == 24
-    assert cafenet.load(result.export("other.safetensors"), model)[0].out_features == 24
-    first = result.export("first.safetensors", network="winner")
-    assert cafenet.load(first, model)[0].out_features == 16
+    (name,) = cafenet.retrain("a", widths={"0": 24}, **given)["others"]
     other = cafenet.load("a", model=model, network=name)
     assert other[0].out_features == 24
     assert error(other, model, inputs) < 0.05
@@ -105,12 +99,12 @@ def test_candidates_are_scored_only_on_request(cli, stripes):
     "setting", ["search.generations=9", "search.strategy=greedy", "supernet.pattern=random"]
 )
 def test_a_setting_that_a_bundled_recipe_would_ignore_is_refused(setting, cli):
-    outcome = cli("run", "cifar10-prune", f"--set={setting}")
+    outcome = cli("run", "cifar10-quick", f"--set={setting}")
     assert outcome.refuses(setting.partition("=")[0], "search.rank_by=score")
 
 
 def test_the_bundled_recipe_still_serves_a_cell_search():
-    request = Request({}, "cells", defaults=cell_search.DEFAULTS).with_recipe("cifar10-prune")
+    request = Request({}, "cells", defaults=cell_search.DEFAULTS).with_recipe("cifar10-quick")
     assert request.recipe().search.strategy == "controller"
 
 

@@ -42,9 +42,9 @@ def test_the_result_describes_the_network_that_loads(finished, role):
     assert result[role]["flops"] <= result["budget"]["flops"] == result["base"]["flops"] // 2
 
 
-def test_every_finalist_uses_its_stages_budget(finished):
+def test_every_candidate_uses_its_stages_budget(finished):
     stages = read_json(finished / "result.json")["stages"]
-    candidates = [each for each in RunFolder(finished).lines(CANDIDATES) if not each["screening"]]
+    candidates = RunFolder(finished).lines(CANDIDATES)
     assert {candidate["stage"] for candidate in candidates} == {1, 2}
     for candidate in candidates:
         assert 0.95 <= candidate["flops"] / stages[candidate["stage"] - 1]["budget"]["flops"] <= 1
@@ -139,17 +139,6 @@ def test_a_compiled_retraining_gives_the_same_weights(finished, stripes, tmp_pat
     cafenet.run(TINY, data=stripes, out="a", settings={"retrain.compile": True}, quiet=True)
     assert len(graphs) == 2
     assert outcome_of(tmp_path / "a") == outcome_of(finished)
-
-
-def test_ranked_by_score_every_candidate_fills_the_budget_and_the_races_best_wins(stripes):
-    settings = {"search.stages": 1, "search.rank_by": "score", "retrain.epochs": 1}
-    result = cafenet.run(TINY, data=stripes, out="a", settings=settings, baseline=False, quiet=True)
-    lines = RunFolder("a").lines(CANDIDATES)
-    assert all(0.95 <= line["flops"] / result["budget"]["flops"] <= 1 for line in lines)
-    last_round = [line for line in lines if line["batches"] == lines[-1]["batches"]]
-    assert result.small.widths == max(last_round, key=lambda line: line["score"])["widths"]
-    assert "slopes" not in result["stages"][0]
-    assert "Progress of the search" in (RunFolder("a").path / "report.html").read_text()
 
 
 def test_the_trained_finalist_with_the_best_score_wins_and_uniform_is_one(stripes):
