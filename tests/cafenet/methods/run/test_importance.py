@@ -50,7 +50,13 @@ def test_the_winner_and_any_other_widths_absorb_the_channels_that_they_lose():
     data = TensorDataset(inputs, outputs + 0.1 * outputs.std() * torch.randn_like(outputs))
     assert error(run(model, data, {"space.offset": 0}, "50%"), model, inputs) < 0.05
     given = {"model": model, "data": (data, data), "loss": F.mse_loss, "quiet": True}
-    (name,) = cafenet.retrain("a", widths={"0": 24}, **given)["others"]
+    with pytest.warns(UserWarning, match="150.0% of the budget"):
+        result = cafenet.retrain("a", widths={"0": 24}, **given)
+    (name,) = result["others"]
+    assert result.model[0].out_features == result.uniform.model[0].out_features == 24
+    assert cafenet.load(result.export("other.safetensors"), model)[0].out_features == 24
+    first = result.export("first.safetensors", network="winner")
+    assert cafenet.load(first, model)[0].out_features == 16
     other = cafenet.load("a", model=model, network=name)
     assert other[0].out_features == 24
     assert error(other, model, inputs) < 0.05
