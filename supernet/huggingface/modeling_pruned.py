@@ -8,6 +8,7 @@ An Auto class runs it with `trust_remote_code=True`. For a class of your own, ca
 import copy
 import json
 import re
+import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -160,6 +161,11 @@ class Saver:
         config["transformers_weights"] = f"This model is pruned. Load it with {way}."
         (folder / f"{_FILE}.py").write_text(SOURCE, encoding="utf-8")
         (folder / "config.json").write_text(json.dumps(config | {"pruning": pruning}, indent=2))
+        warnings.warn(
+            f"No config states this model's shapes, so it loads only with {way} or cafenet.load. "
+            "For a plain folder, shrink with space.fit_config.",
+            stacklevel=3,
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Saver":
         return Saver(copy.deepcopy(self.model, memo), self.original_sizes)

@@ -53,7 +53,8 @@ def test_no_saved_model_holds_the_users_data(shrunk):
 
 def test_load_runs_no_code_of_a_saved_folder():
     small = cut(deep("llama"), INPUTS)
-    small.save_pretrained("small")
+    with pytest.warns(UserWarning, match=r"trust_remote_code=True\) or cafenet.load"):
+        small.save_pretrained("small")
     Path("small/modeling_pruned.py").write_text("raise SystemExit")
     assert_close(answers(cafenet.load("small"), INPUTS), answers(small, INPUTS))
     with pytest.raises(cafenet.InputError, match="holds a LlamaForCausalLM"):
