@@ -79,6 +79,10 @@ def test_the_call_ends_near_its_limit(clock, limit, options):
         assert result.small.flops <= WEIGHTS / 2
 
 
+def test_the_safeguards_of_a_mild_cut_fit_within_a_short_limit(clock):
+    assert clock.timed(budget="90%", time_limit=100)[1] <= 100
+
+
 def test_the_schedule_runs_to_its_end_though_the_machine_slows_down(clock):
     class Slowing(list):
         def __iter__(self):
