@@ -112,11 +112,14 @@ class Retrainer:
     def _trained(self, name: str, model: nn.Module, widths: Widths, seed: int) -> nn.Module:
         """Inherited weights are kept as they were if the training has made them worse."""
         context, fed = self.context, self.context.net.resolution.fed
-        start = context.runtime.hardware.place(copied(model))
-        with fed(model, widths), fed(start, widths):
+        start = copied(model) if context.recipe.retrain.inherit else None
+        with fed(model, widths):
             self._train(name, model, seed)
-            is_better = partial(has_improved, context.task, start, model)
-            if not context.recipe.retrain.inherit or context.runtime.ranks.from_leader(is_better):
+        if start is None:
+            return model
+        start = context.runtime.hardware.place(start)
+        with fed(model, widths), fed(start, widths):
+            if context.runtime.ranks.from_leader(partial(has_improved, context.task, start, model)):
                 return model
         warnings.warn(
             "Retraining made a network worse, so it keeps what it inherited.", stacklevel=2
