@@ -17,6 +17,8 @@ _SCALARS = (int, float, str, type(None))
 # Pinned memory is never handed back, so a whole data set must not pass through it.
 _MOST_PINNED_BYTES = 1 << 28
 
+HALVES = {torch.float16, torch.bfloat16}
+
 Model = TypeVar("Model", bound=nn.Module)
 Change = Callable[[torch.Tensor], Any]
 

@@ -45,10 +45,10 @@ from cafenet.runs.examples import example_calls, load_examples
 from cafenet.runs.folder import EXAMPLES, RunFolder
 from cafenet.seeding import seeded
 from cafenet.zoo.hugging_face import PREFIX
-from cafenet.zoo.network_files import HALVES, load_network, resized
+from cafenet.zoo.network_files import load_network, resized
 from cafenet.zoo.sources import ModelSource, describe, is_hugging_face, is_users_code
 from cafenet.zoo.user_files import names_a_function
-from supernet.tensors import Inputs, copied, tensors_in, throwaway
+from supernet.tensors import HALVES, Inputs, copied, tensors_in, throwaway
 
 _TOLERANCE = 1e-3
 _HALF_TOLERANCE = 2e-2

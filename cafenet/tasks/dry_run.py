@@ -41,7 +41,7 @@ from cafenet.tasks.outputs import Outputs, arrays_in, class_dims, fitting_index
 from cafenet.tasks.task import Calibration, Task
 from cafenet.tasks.unlabelled import imitating_caller, lacks_labels
 from supernet.routes import routed
-from supernet.tensors import Inputs, copied, named_tensors
+from supernet.tensors import HALVES, Inputs, copied, named_tensors
 from supernet.tracing.tracer import BATCH
 
 _BATCHES_TRIED_IN_A_HURRY = 4
@@ -50,7 +50,6 @@ _NO_CLASSES = (
     "The batches to measure on have labels, but the outputs seem to be no class scores. Give "
     "metric=, leave the labels out, or shrink with shrink.outputs=logits."
 )
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 def dry_run(
@@ -180,7 +179,7 @@ def working_copy(model: nn.Module, device: torch.device, widened: bool = True) -
 
 
 def _half_dtype(model: nn.Module) -> torch.dtype | None:
-    return next((each.dtype for each in model.parameters() if each.dtype in _HALVES), None)
+    return next((each.dtype for each in model.parameters() if each.dtype in HALVES), None)
 
 
 # The model and the loaders

@@ -25,10 +25,8 @@ from supernet.huggingface.configs import configs_of, sizes_in_configs, update
 from supernet.huggingface.modeling_pruned import make_saveable, removals, repeat_removals
 from supernet.layout import feature_taps
 from supernet.network import Supernet
-from supernet.tensors import Inputs, copied, named_tensors, tensors_in
+from supernet.tensors import HALVES, Inputs, copied, named_tensors, tensors_in
 from supernet.tracing.resolutions import Resizing, image_sides
-
-HALVES = {torch.float16, torch.bfloat16}
 
 _PROBED_TOKENS = 16
 _PROJECTIONS = 8
