@@ -36,11 +36,15 @@ def table_of(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in cells)
 
 
-def publish(module: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def publish(
+    module: str, header: Sequence[str], rows: Iterable[Sequence[str]], only_print: bool = False
+) -> None:
     """Print a table, and put it between its command's mark and the next heading of results.md."""
     origin = f"Measured with torch {torch.__version__} on: {machine()}."
     content = f"{table_of(header, rows)}\n\n{origin}\n"
     print(content)
+    if only_print:
+        return
     page, mark = DOCS / "results.md", f"<!-- `python -m {module}` writes this table. -->\n\n"
     before, rest = page.read_text().split(mark)
     _, heading, after = rest.partition("## ")

@@ -3,6 +3,7 @@
 import argparse
 import csv
 from collections.abc import Mapping
+from itertools import chain
 from math import prod
 from pathlib import Path
 from statistics import mean
@@ -23,13 +24,12 @@ from experiments.channel_bench import (
     true_accuracies,
     widths_of,
 )
-from experiments.harness import RESULTS, publish, table_of
-from search.law import USUAL_PRIOR, Law
+from experiments.harness import RESULTS, publish
+from search.law import Law
 
 Table = dict[str, dict[str, float]]
 
 DRAWN = 300
-GROUPS = 7
 SETTINGS: Flat = {
     "budget": str(BUDGET),
     "images.max_validation": 2000,
@@ -44,8 +44,10 @@ SETTINGS: Flat = {
     # The table has quarters only, which is the most that a bin holds, and so one stage.
     "search.last_bin_size": 1e4,
     "search.stages": 1,
-    "search.batch_size": 64,
-    "search.screen_batches": 4,
+    "search.population": 20,
+    "search.generations": 2,
+    "search.batch_size": 128,
+    "search.finalists": 1,
 }
 HEADER = ("ranked by", "Kendall tau, any cost", "tau, band", "true accuracy of the top ten")
 
@@ -58,26 +60,13 @@ def drawn_keys(table: Table) -> tuple[list[str], list[str]]:
     return anywhere, rng.choice(sorted({*band} - {*anywhere}), DRAWN, replace=False).tolist()
 
 
-def by_a_supernet(settings: Flat, data: str, out: Path, keys: list[str]) -> dict[str, float]:
+def by_the_law(settings: Flat, data: str, out: Path, table: Table) -> dict[str, float]:
+    """What the search maximises, for all networks."""
     with open_pipeline(Request(settings, "run", BenchNet, data), RunFolder(out)) as pipeline:
-        net, search = pipeline.first_supernet(pipeline.method), pipeline.method.settings
-        scorer = pipeline.scorer(net, search)
-        batches = min(search.screen_batches, scorer.batch_count)
-        return {key: scorer.score(widths_of(net, key), batches, True).value for key in keys}
-
-
-def stored_scores(path: Path, column: str) -> dict[str, float]:
-    """Higher is better, so a loss is negated."""
-    sign = -1 if column.endswith("loss") else 1
-    return {key: sign * row[column] for key, row in read_table(path).items()}
-
-
-def by_the_law(scores: Mapping[str, float], table: Table) -> dict[str, float]:
-    """Of all networks. As in a search, it is fitted to the scores of those of any cost."""
-    quarters = {key: tuple(map(int, key)) for key in table}
-    drawn = {quarters[key]: scores[key] for key in drawn_keys(table)[0]}
-    law = Law([[1, 2, 3, 4]] * GROUPS).fitted(drawn, USUAL_PRIOR, ["width"] * GROUPS)
-    return {key: law(each) for key, each in quarters.items()}
+        stage, net = pipeline.search_stages(), pipeline.context.net
+    centre, slopes = (tuple(stage[key].values()) for key in ("centre", "slopes"))
+    law = Law([group.legal_widths() for group in net.groups], centre, slopes=slopes)
+    return {key: law(net.space().ordered(widths_of(net, key))) for key in table}
 
 
 def baselines(table: Table) -> dict[str, dict[str, float]]:
@@ -109,27 +98,17 @@ def main() -> None:
     parser.add_argument("--data", default="cifar10", help="a CIFAR-10 folder; or download it")
     parser.add_argument("--out", type=Path, default=Path("runs/ranking"), help="the run folder")
     parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="then it only prints")
-    parser.add_argument(
-        "--stored", nargs=2, metavar=("CSV", "COLUMN"), help="only print how these scores rank"
-    )
     options = parser.parse_args()
     tune_process()
     table = read_table(options.table)
-    if options.stored:
-        scores = stored_scores(Path(options.stored[0]), options.stored[1])
-    else:
-        settings = read_recipe("cifar10-resnet20") | SETTINGS | overrides(options.set)
-        anywhere, band = drawn_keys(table)
-        scores = by_a_supernet(settings, options.data, options.out, anywhere + band)
-    law = by_the_law(scores, table)
-    rows = judged({"the law": law, "the supernet's own scores": scores} | baselines(table), table)
-    if options.set or options.stored:
-        print(table_of(HEADER, rows))
-        return
-    publish("experiments.ranking", HEADER, rows)
-    with (RESULTS / "channel_bench_scores.csv").open("w", newline="") as file:
-        lines = [(key, scores[key], law[key]) for key in sorted(scores)]
-        csv.writer(file, lineterminator="\n").writerows([("key", "score", "law"), *lines])
+    settings = read_recipe("cifar10-resnet20") | SETTINGS | overrides(options.set)
+    law = by_the_law(settings, options.data, options.out, table)
+    rows = judged({"the law": law} | baselines(table), table)
+    publish("experiments.ranking", HEADER, rows, only_print=bool(options.set))
+    if not options.set:
+        with (RESULTS / "channel_bench_scores.csv").open("w", newline="") as file:
+            lines = [(key, round(law[key], 6)) for key in sorted(chain(*drawn_keys(table)))]
+            csv.writer(file, lineterminator="\n").writerows([("key", "score"), *lines])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A law of diminishing returns: each doubling of a variable gains the same.
+"""A law of diminishing returns: each doubling of a variable gains nearly the same.
 
 A supernet's scores level off above half the width, while the accuracy after retraining goes on
 rising. So the scores give only each variable's slope, and the law gives the curve's shape.
@@ -14,21 +14,49 @@ from scipy.optimize import nnls
 from search.importance_cut import Saliency
 from search.space import Candidate
 
-USUAL_PRIOR = 0.5
+USUAL_PRIOR = 0.25
+# With a plain logarithm, layers that are wide and narrow in turns cost and score as even ones do.
+# The least noise in the slopes would then send their widths to the bounds.
+_CURVATURE = 0.25
 
 Floats = NDArray[np.float64]
 
 
-def doublings(values: ArrayLike) -> Floats:
-    """A block is 1 or 0, and dropping it counts as one halving."""
-    return np.log2(np.maximum(values, 0.5))
+def doublings(values: ArrayLike, centre: ArrayLike) -> Floats:
+    """-1 at half of the `centre`, and 0 there. A block is 1 or 0, which counts as one halving."""
+    ratios = np.maximum(values, 0.5) / np.maximum(centre, 0.5)
+    return (1 - ratios**-_CURVATURE) / (2**_CURVATURE - 1)
+
+
+def probes(
+    choices: Sequence[Sequence[int]], centre: Candidate, count: int, seed: int
+) -> list[Candidate]:
+    """The `centre`, and up to `count` candidates that each halve one of its variables, in turns.
+
+    A score's noise grows with all that is cut, so these show a slope far better than random
+    widths do. After the first turn, each also lowers another variable at random.
+    """
+    rng, found = np.random.default_rng(seed), [centre]
+    lower = [[each for each in row if each < own] for row, own in zip(choices, centre, strict=True)]
+    free = [at for at, row in enumerate(lower) if row]
+    turns = np.array_split(free, max(1, min(count, len(free))))
+    for number in range(count if free else 0):
+        values = list(centre)
+        if number >= len(turns):
+            drawn = rng.choice(free)
+            values[drawn] = int(rng.choice(lower[drawn]))
+        for at in turns[number % len(turns)]:
+            values[at] = lower[at][np.abs(2 * np.array(lower[at]) - centre[at]).argmin()]
+        found.append(tuple(values))
+    return list(dict.fromkeys(found))
 
 
 @dataclass(frozen=True)
 class Law:
-    """score = level + sum(slope * log2(value)), for variables with these ascending `choices`."""
+    """score = level + sum(slope * doublings), for variables with these ascending `choices`."""
 
     choices: Sequence[Sequence[int]]
+    centre: Candidate
     inner: Mapping[int, Sequence[int]] = field(default_factory=dict)
     """The variables within each block. Where it is dropped, they count as their narrowest."""
     slopes: Sequence[float] = ()
@@ -65,8 +93,8 @@ class Law:
     def losses(self) -> Saliency:
         """For the greedy cut, in which a block's loss stands for that of its variables too."""
         lost = [
-            slope * (doublings(row[-1]) - doublings(row))
-            for slope, row in zip(self.slopes, self.choices, strict=True)
+            slope * (doublings(row[-1], centre) - doublings(row, centre))
+            for slope, row, centre in zip(self.slopes, self.choices, self.centre, strict=True)
         ]
         for block, inner in self.inner.items():
             lost[block][0] += sum(lost[each][0] for each in inner) * (not self.choices[block][0])
@@ -77,4 +105,4 @@ class Law:
         for block, inner in self.inner.items():
             for each in inner if not candidate[block] else ():
                 values[each] = self.choices[each][0]
-        return doublings(values)
+        return doublings(values, self.centre)

@@ -99,6 +99,23 @@ class SearchSpace:
         groups = [replace(group, bin=size) for group, size in zip(self.groups, bins, strict=False)]
         return replace(self, groups=[*groups, *self.groups[len(bins) :]])
 
+    def centre(self, constraints: Constraints) -> Candidate:
+        """The widest bins, scaled onto the limits by one ratio. Each variable can still fall."""
+        choices = [group.binned_widths(self.min_ratio) for group in self.groups]
+        genes = Space(choices, limits_of(constraints)).rescale([row[-1] for row in choices])
+        return tuple(
+            row[-1] if group.values else row[min(max(gene, 1), len(row) - 1)]
+            for group, row, gene in zip(self.groups, choices, genes, strict=True)
+        )
+
+    def near(self, constraints: Constraints) -> "SearchSpace":
+        """No group goes below half of its `centre`."""
+        free = replace(self, groups=[replace(group, floor=0) for group in self.groups])
+        pairs = zip(self.groups, free.centre(constraints), strict=True)
+        near = replace(self, groups=[replace(group, floor=width / 2) for group, width in pairs])
+        least = [group.legal_widths(self.min_ratio)[0] for group in near.groups]
+        return near if constraints.load(least) <= BUDGET_TOLERANCE else free
+
     def coarse(self) -> dict[int, list[int]]:
         """By index: each block and the resolution, with the groups that lie within it."""
         return {

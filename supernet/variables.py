@@ -35,6 +35,8 @@ class Variable:
     """The variable of the block that holds all its layers."""
     values: tuple[int, ...] = field(default=(), repr=False)
     """All legal ones, ascending, where they are no numbers of channels."""
+    floor: float = field(default=0, repr=False)
+    """Searches go no lower."""
 
     @classmethod
     def listed(
@@ -63,7 +65,7 @@ class Variable:
         if self.values:
             return list(filter(self.allows, self.values))
         widths = {*range(self.step, self.max_width + 1, self.step), self.whole}
-        least = min(min_ratio * self.width, self.max_width)
+        least = min(max(min_ratio * self.width, self.floor), self.max_width)
         return sorted(width for width in widths if width >= least)
 
     def binned_widths(self, min_ratio: float = 0.0) -> list[int]:

@@ -14,6 +14,7 @@ from torch import nn
 
 from cafenet.engine.hardware import Runtime
 from cafenet.methods.context import Context
+from cafenet.methods.distillation import output_error
 from cafenet.methods.replay import Record, ReplayLog
 from cafenet.methods.supernet_steps import can_be_masked
 from cafenet.recipes.schema import SearchSettings
@@ -50,6 +51,14 @@ class Score:
     pattern: int
 
 
+@dataclass(frozen=True)
+class Reference:
+    """A sub-network's score on the first batches, and what it returns for each of them."""
+
+    score: float
+    results: Sequence[Any]
+
+
 class Scorer:
     def __init__(
         self,
@@ -74,27 +83,56 @@ class Scorer:
             masked = partial(_masked, Masker(net.width.layout, net.model), net.model.forward)
             self._masked_forward = runtime.captured(masked, "Scoring")
 
-    def score(self, widths: Widths, batches: int, screening: bool) -> Score:
-        """On the first `batches`. Screening lets the first of them alone choose the pattern."""
+    def score(
+        self, widths: Widths, batches: int, screening: bool, reference: Reference | None = None
+    ) -> Score:
+        """On the first `batches`. Screening lets the first of them alone choose the pattern.
+
+        With a `reference` that holds these widths, their loss counts as its loss plus their
+        divergence from it. That is what the labels would show, but without their noise.
+        """
         self._hardware.trim_caches()
         patterns = self._net.width.distinct_patterns(widths)
-        choosing = 1 if screening else batches
-        means = [self._mean(widths, pattern, 0, choosing) for pattern in patterns]
+        choosing, mean = 1 if screening else batches, partial(self._mean, widths, reference)
+        means = [mean(pattern, slice(0, choosing)) for pattern in patterns]
         value, pattern = max(means), patterns[means.index(max(means))]
         if choosing < batches:
-            rest = self._mean(widths, pattern, choosing, batches)
+            rest = mean(pattern, slice(choosing, batches))
             value = (value * choosing + rest * (batches - choosing)) / batches
         return Score(value, pattern)
 
-    @torch.no_grad()
-    def _mean(self, widths: Widths, pattern: int, start: int, stop: int) -> float:
-        task, settings, batches = self._task, self._settings, self._held_out[start:stop]
-        with self._hardware.autocast(), self._subnet(widths, pattern) as model:
+    def reference(self, widths: Widths, batches: int) -> Reference | None:
+        """None where scores are no losses, or where the model returns nothing to compare."""
+        settings, task = self._settings, self._task
+        is_comparable = task.outputs.has_labels and task.outputs.kind != "none"
+        if not (is_comparable and settings.metric == "loss" and settings.scorer == "racing"):
+            return None
+        score = self.score(widths, batches, screening=False)
+        with self._evaluating(widths, score.pattern) as model:
+            results = [task.forward(model, batch)[1] for batch in self._held_out[:batches]]
+        return Reference(score.value, results)
+
+    def _mean(
+        self, widths: Widths, reference: Reference | None, pattern: int, part: slice
+    ) -> float:
+        task, batches, errors = self._task, self._held_out[part], []
+        with self._evaluating(widths, pattern) as model:
+            if not reference:
+                return finite_or_worst(score_of(model, task, batches, self._settings))
+            for batch, targets in zip(batches, reference.results[part], strict=True):
+                loss, result = task.forward(model, batch)
+                errors.append(output_error(result, targets, loss, batch, task.outputs, 1.0))
+        return finite_or_worst(reference.score - float(torch.stack(errors).mean()))
+
+    @contextmanager
+    def _evaluating(self, widths: Widths, pattern: int) -> Iterator[nn.Module]:
+        task, settings = self._task, self._settings
+        with torch.no_grad(), self._hardware.autocast(), self._subnet(widths, pattern) as model:
             if is_exhaustive := settings.scorer == "exhaustive":
                 task.recalibrate(model, settings.calibration_batches)
             # Otherwise, one pass gives both the statistics and the score.
             with nullcontext() if is_exhaustive else own_statistics(model, task.eval_mode):
-                return finite_or_worst(score_of(model, task, batches, settings))
+                yield model
 
     @contextmanager
     def _subnet(self, widths: Widths, pattern: int) -> Iterator[nn.Module]:
@@ -136,19 +174,26 @@ class ScoreLog:
         self.latest: dict[Candidate, Score] = {}
 
     def scores(
-        self, candidates: Sequence[Candidate], batches: int, screening: bool
+        self,
+        candidates: Sequence[Candidate],
+        batches: int,
+        screening: bool,
+        reference: Reference | None = None,
     ) -> Iterator[float]:
         keys = [(self._stage, each, batches, screening) for each in candidates]
-        for each, record in zip(candidates, self._log.records(keys, self._measure), strict=True):
+        records = self._log.records(keys, partial(self._measure, reference))
+        for each, record in zip(candidates, records, strict=True):
             self.latest[each] = Score(record["score"], record["pattern"])
             yield record["score"]
 
-    def _measure(self, key: tuple[int, Candidate, int, bool]) -> Record:
+    def _measure(
+        self, reference: Reference | None, key: tuple[int, Candidate, int, bool]
+    ) -> Record:
         stage, candidate, batches, screening = key
         started, widths = time.perf_counter(), self.scorer.space.named(candidate)
         # Some layers draw random numbers even in eval mode.
         with seeded(self._seed, "score"):
-            score = self.scorer.score(widths, batches, screening)
+            score = self.scorer.score(widths, batches, screening, reference)
         return {
             "stage": stage,
             "widths": widths,

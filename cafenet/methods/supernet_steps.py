@@ -53,12 +53,12 @@ def supernet_step(
     is_worth_masking = settings.step == "auto" and has_graph and not settings.whole
     is_masked = settings.step == "masked" or (is_worth_masking and can_be_masked(net, task))
     kind = MaskedStep if is_masked else MinMinStep
-    ranks, at_random = runtime.ranks, settings.pattern == "random"
+    options = runtime.ranks, settings.pattern == "random", settings.min_min_share
     if settings.sandwich:
         draws = [lambda rng: narrowest, draw, draw]
-        students = [kind(net, imitation, each, ranks, at_random) for each in draws]
+        students = [kind(net, imitation, each, *options) for each in draws]
         return SandwichStep(net, task, students)
-    return kind(net, loss, (lambda rng: net.widest) if settings.whole else draw, ranks, at_random)
+    return kind(net, loss, (lambda rng: net.widest) if settings.whole else draw, *options)
 
 
 @torch.no_grad()
@@ -88,12 +88,18 @@ class MinMinStep(Step):
     ranks: Ranks
     at_random: bool = False
     """Run only one pattern, whichever."""
+    min_min_share: float = 1.0
+    """Of the steps. The others run only the prefix."""
 
     def prepare(self, batch: Batch, rng: np.random.Generator) -> tuple[Batch, Any]:
         widths = self.draw(rng)
+        return batch, (widths, self._drawn_pattern(rng) or self.net.width.distinct_patterns(widths))
+
+    def _drawn_pattern(self, rng: np.random.Generator) -> list[int] | None:
+        """None if the patterns are to compete."""
         if self.at_random:
-            return batch, (widths, [int(rng.integers(self.net.patterns))])
-        return batch, (widths, self.net.width.distinct_patterns(widths))
+            return [int(rng.integers(self.net.patterns))]
+        return None if rng.random() < self.min_min_share else [0]
 
     def __call__(self, prepared: tuple[Batch, Any]) -> torch.Tensor:
         batch, (widths, patterns) = prepared
@@ -123,9 +129,7 @@ class MaskedStep(MinMinStep):
 
     def prepare(self, batch: Batch, rng: np.random.Generator) -> tuple[Batch, torch.Tensor]:
         masks = self.net.width.pattern_masks(self.draw(rng))
-        if self.at_random:
-            masks = masks[int(rng.integers(len(masks)))][None]
-        return batch, sent(masks, device_of(self.net))
+        return batch, sent(masks[self._drawn_pattern(rng) or slice(None)], device_of(self.net))
 
     def __call__(self, prepared: tuple[Batch, torch.Tensor]) -> torch.Tensor:
         batch, masks = prepared

@@ -89,15 +89,17 @@ class SupernetTraining:
         context, name = self.context, f"supernet-{stage.number}"
         recipe, runtime, writer = context.recipe, context.runtime, context.writer
         settings, seed = recipe.supernet, derive_seed(recipe.seed, name)
-        if stage.number > 1:
-            settings = settings.model_copy(update={"epochs": settings.later_epochs})
+        constraints = context.constraints.within(stage.budget)
         costs = bin_costs(context.constraints, recipe.search)
         space = net.space(recipe.space.min_ratio).binned(stage.bin_size, costs)
+        if stage.number > 1:
+            settings = settings.model_copy(update={"epochs": settings.later_epochs})
+            space = space.near(constraints)
         net.adopt_bins(space)
         # A checkpoint brings its own order.
         if recipe.weights and stage.number == 1 and not (writer and writer.has_checkpoint(name)):
             self.pruning(context.constraints).measure(net, stage)
-        draw = width_sampler(space, context.constraints.within(stage.budget), settings.budget_share)
+        draw = width_sampler(space, constraints, settings.budget_share)
         narrowest = space.named([group.legal_widths(space.min_ratio)[0] for group in space.groups])
         task = context.phases.for_training(context.task, settings, seed, holds_out=True)
         optimizer = partial(Optimizer, decay_unused=settings.decay_unused)

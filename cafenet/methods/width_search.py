@@ -12,14 +12,14 @@ from cafenet.methods.budgets import Timing, fast_enough
 from cafenet.methods.context import Context
 from cafenet.methods.loop import Record
 from cafenet.methods.pruning import Pruning
-from cafenet.methods.scoring import Score, ScoreLog, Scorer
+from cafenet.methods.scoring import Reference, Score, ScoreLog, Scorer
 from cafenet.recipes.schema import SearchSettings
 from cafenet.runs.folder import WORST
-from cafenet.seeding import derive_seed
+from cafenet.seeding import derive_seed, seeded
 from flops.budget import format_costs
 from flops.constraints import Constraints
 from search.evolution import Evolution
-from search.law import USUAL_PRIOR, Law
+from search.law import USUAL_PRIOR, Law, probes
 from search.ranking import halving_rounds, pareto_front, successive_halving
 from search.space import BUDGET_TOLERANCE, Candidate, Genes, Space
 from search.stages import Stage
@@ -137,7 +137,8 @@ class Search:
         settings, scores = self._settings, dict[Candidate, float]()
         rounds = halving_rounds(settings.finalists, self._screen_batches, self._all_batches)
         rounds *= self._halves or self._follows_law  # Or else all have their last score already.
-        total = settings.population * settings.generations + bool(self._method.pruning)
+        total = settings.population * settings.generations
+        total += self._follows_law or bool(self._method.pruning)
 
         def screened(aim: Constraints) -> list[Candidate]:
             self._scored = 0
@@ -172,12 +173,16 @@ class Search:
 
     @cached_property
     def _law(self) -> Law:
-        """Of widths of any cost, since those of one cost leave open what width gains."""
-        space, settings, rng = self._space, self._settings, np.random.default_rng(self._seed)
-        grid, count = space.grid(self._constraints, 0), settings.population * settings.generations
-        drawn = list(dict.fromkeys(grid.candidate(grid.draw(rng)) for _ in range(count)))
-        scores = zip(drawn, self._scores(drawn, self._screen_batches, self._halves), strict=True)
-        law = Law([group.legal_widths(space.min_ratio) for group in space.groups], space.coarse())
+        """Around the last winner, which the supernet ends just above."""
+        space, settings, batches = self._space, self._settings, self._screen_batches
+        centre = space.centre(self._constraints)
+        bins = [group.binned_widths(space.min_ratio) for group in space.groups]
+        drawn = probes(bins, centre, settings.population * settings.generations, self._seed)
+        with seeded(self._method.context.recipe.seed, "score"):
+            reference = self._log.scorer.reference(space.named(centre), batches)
+        scores = zip(drawn, self._scores(drawn, batches, self._halves, reference), strict=True)
+        legal = [group.legal_widths(space.min_ratio) for group in space.groups]
+        law = Law(legal, centre, space.coarse())
         return law.fitted(
             {each: score for each, score in scores if score > WORST},
             USUAL_PRIOR if settings.width_prior is None else settings.width_prior,
@@ -206,10 +211,14 @@ class Search:
         return [self._weighted(self._law(each), each) for each in candidates]
 
     def _scores(
-        self, candidates: list[Candidate], batches: int, screening: bool = False
+        self,
+        candidates: list[Candidate],
+        batches: int,
+        screening: bool = False,
+        reference: Reference | None = None,
     ) -> list[float]:
         scores = []
-        for score in self._log.scores(candidates, batches, screening):
+        for score in self._log.scores(candidates, batches, screening, reference):
             scores.append(score)
             self._scored += 1
             self._advance(self._scored, "")
@@ -252,6 +261,7 @@ class Search:
         whole, law = self._method.context.space, self._law
         uniform = whole.uniform_baseline(self._constraints, self._constraints.load(winner))
         return {
+            "centre": whole.named(law.centre),
             "slopes": dict(zip(uniform, law.slopes, strict=True)),
             "predicted_gain": law(winner) - law(whole.ordered(uniform)),
         }

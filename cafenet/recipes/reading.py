@@ -44,7 +44,11 @@ _FROM_TRAINED_WEIGHTS = {
 }
 # What does nothing beside a key that has this value, unless the key is given along with it.
 _UNUSED_BESIDE = {
-    ("supernet.whole", True): ("supernet.budget_share", "supernet.pattern"),
+    ("supernet.whole", True): (
+        "supernet.budget_share",
+        "supernet.pattern",
+        "supernet.min_min_share",
+    ),
     ("search.rank_by", "importance"): (
         "search.finalists",
         "search.generations",
@@ -175,6 +179,9 @@ def _defaults_of_run(settings: Flat) -> Flat:
     """Those that follow from other settings."""
     defaults: Flat = {"search.metric": "accuracy"} if settings.get("search.flops_exponent") else {}
     has_weights = bool(settings.get("weights"))
+    # What keeps trained weights also keeps the luck of their slices, which the law ignores.
+    if has_weights or settings.get("supernet.whole"):
+        defaults["search.rank_by"] = "score"
     for section in TRAINING_SECTIONS:
         is_fine_tuned = has_weights and section != "trial"
         # SGD's rate suits new convolutional networks. AdamW's suits any scale of weights.

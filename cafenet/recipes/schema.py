@@ -126,6 +126,9 @@ class SupernetSettings(TrainingSettings):
     """Share of the drawn widths that one common ratio rescales onto the stage's budget."""
     pattern: Literal["best", "random"] = "best"
     """Which pattern of the drawn widths learns: the one with the least loss (min-min), or any."""
+    min_min_share: float = Field(default=0.125, ge=0, le=1)
+    """Share of the steps in which the patterns compete for `best`. The others train the plain
+    prefix. The paper has 1, which takes half as long again."""
     sandwich: bool = False
     """Each step trains the widest network on the labels, and the narrowest and two drawn ones on
     its outputs. It takes about four times the time and memory."""
@@ -156,12 +159,12 @@ class SearchSettings(Settings):
     """How beta falls in between."""
     metric: Literal["loss", "accuracy"] = "loss"
     """What ranks candidates. A run's own metric takes the place of accuracy."""
-    rank_by: Literal["score", "law", "importance"] = "score"
-    """What the strategy maximises: each candidate's own score, or the [law](method.md#the-law) that
-    fits those of `population * generations` drawn widths. `importance` takes the cut of
-    `supernet.whole`, without a search."""
+    rank_by: Literal["score", "law", "importance"] = "law"
+    """What the strategy maximises: the [law](method.md#the-law) that fits the scores of
+    `population * generations` probes, or each candidate's own `score`, which is the default
+    with `weights` or `supernet.whole`. `importance` takes the latter's cut, without a search."""
     width_prior: float | None = Field(default=None, ge=0, le=100)
-    """In the law: the weight of the groups' mean slope, beside each one's own. Unset: 0.5. Above
+    """In the law: the weight of the groups' mean slope, beside each one's own. Unset: 0.25. Above
     0, it asks for the law in place of `score`."""
     flops_exponent: float = Field(default=0.0, ge=-1, le=0)
     """w of the objective accuracy * (FLOPs / target)^w; EfficientNet's is -0.07. Unless it is 0,

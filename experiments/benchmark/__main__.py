@@ -38,7 +38,7 @@ from experiments.benchmark.running import PEER, PEERS, PLAIN_PEER, methods_of, r
 from experiments.benchmark.table import as_markdown, summarize
 from experiments.benchmark.tuning import SWEEP, tune, tune_fastnas
 
-_USUAL_METHODS = ["ours", "paper", "half-time", "no-training", "uniform", PEER, PLAIN_PEER]
+_USUAL_METHODS = ["ours", "half-time", "no-training", "uniform", PEER, PLAIN_PEER]
 
 
 def prepare_rows(options: argparse.Namespace) -> None:

@@ -27,29 +27,12 @@ from experiments.benchmark.workload import Workload
 from supernet.tensors import copied
 
 _QUICK = "cifar10-quick"
-_DRAWN: Flat = {
-    "supernet.whole": False,
-    "supernet.budget_share": 1.0,
-    "supernet.small_images": 0.7,
-    "search.rank_by": "law",
-}
-# Where a part takes time, the retraining gives up as many epochs.
-RECIPES: dict[str, tuple[str, Flat]] = {
-    "ours": (_QUICK, {}),
-    "paper": ("cifar10-paper", {}),
-    "law": ("cifar10-paper", {"search.rank_by": "law"}),
-    "no-refit": (_QUICK, {"supernet.refit_passes": 0}),
-    "gradual": (_QUICK, {"search.stages": 2, "retrain.epochs": 7}),
-    "resolution": (_QUICK, {"space.dimensions": ["width", "resolution"]}),
-    "evolution": (_QUICK, {"search.rank_by": "score"}),
-    "drawn": (_QUICK, _DRAWN),
-    "equal-bins": (_QUICK, _DRAWN | {"search.bins": "equal"}),
-    "zone-1": (_QUICK, _DRAWN | {"space.offset": 1, "retrain.epochs": 7}),
-}
+RECIPES = {"ours": _QUICK, "prune": "cifar10-prune", "paper": "cifar10-paper"}
 
 _MEAN, _STD = [0.49, 0.48, 0.45], [0.25, 0.24, 0.26]
 _RECIPE = validate(read_recipe(_QUICK))
 _VALIDATION_IMAGES = 10_000
+_ORIGINAL_EPOCHS = 8
 _SMALL_SIDE = 0.75
 # Of a step on small images, beside one at full size.
 _SMALL_STEP_TIME = _SMALL_SIDE**2
@@ -99,9 +82,9 @@ def recipe_entry(
     comparison: Comparison, method: str, seed: int, part: str, overrides: Flat, again: bool = False
 ) -> Entry:
     """A recipe has no time limit. What `ours` took is allowed to the rivals with the same seed."""
-    workload, (recipe, changes) = comparison.workload, RECIPES[method]
+    workload, recipe = comparison.workload, RECIPES[method]
     assert isinstance(workload, Untrained)
-    settings = {"budget": str(comparison.budget)} | changes | overrides
+    settings = {"budget": str(comparison.budget)} | overrides
     make = partial(run_recipe, workload.scored_on(part), recipe, seed, settings)
     settings = read_recipe(recipe) | settings
     return comparison.method_entry(method, overrides, seed, settings, 0, make, part, again)
@@ -131,9 +114,8 @@ def run_recipe(workload: Untrained, recipe: str, seed: int, settings: Flat) -> n
 
 
 def fit_original(workload: Untrained) -> None:
-    """For as many epochs as the recipe's retraining."""
     training, model = RecipeTraining(workload, _RECIPE.retrain.muon_lr, 0), workload.original
-    steps = _RECIPE.retrain.epochs * len(workload.labels) // _RECIPE.retrain.batch_size
+    steps = _ORIGINAL_EPOCHS * len(workload.labels) // _RECIPE.retrain.batch_size
     optimizer = training.optimizer(model)
     with training.hardware.training(model):
         for step in range(steps):

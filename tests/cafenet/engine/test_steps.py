@@ -63,6 +63,19 @@ def test_a_random_pattern_learns_whatever_its_loss(step):
     assert trained == set(map(tuple, BINS_OF_PATTERN))
 
 
+@pytest.mark.parametrize("step", ["sliced", "masked"])
+def test_the_patterns_compete_in_their_share_of_the_steps(step):
+    images, labels, net = batch_and_net()
+    settings, rng = SupernetSettings(min_min_share=0.25, step=step), np.random.default_rng(0)
+    step = supernet_step(
+        net, image_task(images, labels), lambda rng: WIDTHS, WIDTHS, RUNTIME, settings
+    )
+    draws = [step.prepare((images, labels), rng)[1] for _ in range(200)]
+    patterns = [len(each if torch.is_tensor(each) else each[1]) for each in draws]
+    assert set(patterns) == {1, 3}
+    assert 35 < patterns.count(3) < 65
+
+
 def test_in_a_sandwich_only_the_widest_network_sees_the_labels():
     images, labels, _ = batch_and_net()
     net = cafenet.Supernet(chain(3, 32), images, offset=0)

@@ -82,9 +82,9 @@ def test_a_default_step_of_shrink_needs_no_host(workload):
 
 
 @pytest.mark.parametrize(("step", "reads"), [("auto", False), ("sliced", True)])
-def test_a_default_step_of_run_needs_no_host(stripes, step, reads):
+def test_a_step_of_min_min_needs_no_host(stripes, step, reads):
     settings = {"search.stages": 1, "supernet.epochs": 1, "supernet.step": step}
-    settings |= {"retrain.epochs": 1, "retrain.uniform": False}
+    settings |= {"supernet.min_min_share": 1.0, "retrain.epochs": 1, "retrain.uniform": False}
     with host_work() as counts:
         cafenet.run(
             TINY,

@@ -35,7 +35,6 @@ def test_the_report_is_self_contained_and_starts_with_before_and_after(finished)
         'class="verdict',
         "What was cut",
         "Candidates by",
-        "Progress of",
         "Training curves",
         "Recipe and",
         "Frozen layers",

@@ -105,12 +105,12 @@ def test_candidates_are_scored_only_on_request(cli, stripes):
     "setting", ["search.generations=9", "search.strategy=greedy", "supernet.pattern=random"]
 )
 def test_a_setting_that_a_bundled_recipe_would_ignore_is_refused(setting, cli):
-    outcome = cli("run", "cifar10-quick", f"--set={setting}")
+    outcome = cli("run", "cifar10-prune", f"--set={setting}")
     assert outcome.refuses(setting.partition("=")[0], "search.rank_by=score")
 
 
 def test_the_bundled_recipe_still_serves_a_cell_search():
-    request = Request({}, "cells", defaults=cell_search.DEFAULTS).with_recipe("cifar10-quick")
+    request = Request({}, "cells", defaults=cell_search.DEFAULTS).with_recipe("cifar10-prune")
     assert request.recipe().search.strategy == "controller"
 
 

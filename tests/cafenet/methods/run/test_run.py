@@ -11,8 +11,9 @@ from cafenet.recipes.reading import flatten, nested, validate
 from cafenet.runs.folder import CANDIDATES, METRICS, RunFolder
 from cafenet.runs.migration import migrated_manifest
 from experiments.kills import outcome_of
+from flops.constraints import Constraints
 from tests.reference_flops import fvcore_flops
-from tests.support import TINY, file_contents, read_json, stripe_images, write_stripes
+from tests.support import TINY, chain, file_contents, read_json, stripe_images, write_stripes
 
 
 def test_the_default_command_learns_the_digits(cli, tmp_path):
@@ -42,12 +43,19 @@ def test_the_result_describes_the_network_that_loads(finished, role):
     assert result[role]["flops"] <= result["budget"]["flops"] == result["base"]["flops"] // 2
 
 
-def test_every_candidate_uses_its_stages_budget(finished):
+def test_every_finalist_uses_its_stages_budget(finished):
     stages = read_json(finished / "result.json")["stages"]
-    candidates = RunFolder(finished).lines(CANDIDATES)
+    candidates = [each for each in RunFolder(finished).lines(CANDIDATES) if not each["screening"]]
     assert {candidate["stage"] for candidate in candidates} == {1, 2}
     for candidate in candidates:
         assert 0.95 <= candidate["flops"] / stages[candidate["stage"] - 1]["budget"]["flops"] <= 1
+
+
+def test_a_later_stage_stays_above_half_of_its_centre():
+    net = cafenet.Supernet(chain(3, 64, 64), torch.zeros(1, 3, 4, 4), bin_size=8)
+    limits = Constraints(net.cost_models).within({"flops": net.flops(net.uniform(0.75))})
+    assert net.space().centre(limits) == (48, 48)
+    assert [group.legal_widths()[0] for group in net.space().near(limits).groups] == [24, 24]
 
 
 @pytest.mark.parametrize("name", ["resnet20", "vgg11@0.5"])
@@ -154,18 +162,17 @@ def test_the_trained_finalist_with_the_best_score_wins_and_uniform_is_one(stripe
 def test_the_law_widens_the_group_that_gains_beyond_where_its_score_levels_off(
     stripes, monkeypatch, tmp_path
 ):
-    def score(self, widths, batches, screening):
+    def score(self, widths, *_, **__):
         return Score(math.log2(min(list(widths.values())[4], 24)), 0)
 
     monkeypatch.setattr(Scorer, "score", score)
-    settings = {"search.stages": 1, "search.rank_by": "law", "search.population": 30}
+    settings = {"search.stages": 1, "search.population": 30}
     settings |= {"search.finalists": 1, "supernet.epochs": 1, "retrain.epochs": 1}
     result = cafenet.run(TINY, data=stripes, out="a", settings=settings, quiet=True)
     (stage,), name = result["stages"], list(result.small.widths)[4]
     assert max(stage["slopes"], key=stage["slopes"].get) == name
     assert result.uniform.widths[name] <= 24 < result.small.widths[name]
     assert stage["predicted_gain"] > 0
-    assert max(line["flops"] for line in RunFolder("a").lines(CANDIDATES)) > stage["flops"]
     page = (tmp_path / "a" / "report.html").read_text()
     assert f"{stage['slopes'][name]:.3g}" in page
     assert f"<td>{result.small.metric - result.uniform.metric:+.3g}</td>" in page

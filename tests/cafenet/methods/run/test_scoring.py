@@ -35,3 +35,18 @@ def test_widths_score_as_their_best_pattern_on_its_own_statistics(kind):
     score = scorer.score(widths, batches=1, screening=False)
     assert score.value == pytest.approx(max(by_hand), rel=1e-4)
     assert score.pattern == by_hand.index(max(by_hand))
+
+
+@torch.no_grad()
+def test_a_probes_loss_is_the_references_plus_its_divergence_from_that():
+    images, labels = torch.randn(16, 3, 4, 4), torch.arange(16) % 3
+    net = cafenet.Supernet(chain(3, 32, 32), images, offset=0)
+    centre, probe = {"0.0": 16, "1.0": 24}, {"0.0": 8, "1.0": 24}
+    wide, narrow = (net.extract(each).train()(images) for each in (centre, probe))
+    divergence = F.kl_div(narrow.log_softmax(1), wide.softmax(1), reduction="batchmean")
+
+    runtime = Runtime(Hardware(torch.device("cpu"), bf16=False))
+    scorer = Scorer(net, image_task(images, labels), [(images, labels)], SearchSettings(), runtime)
+    score = scorer.score(probe, 1, True, scorer.reference(centre, 1))
+    assert score.value == pytest.approx(float(minus_loss(wide, labels) - divergence), rel=1e-4)
+    assert score.value != pytest.approx(float(minus_loss(narrow, labels)), rel=1e-4)

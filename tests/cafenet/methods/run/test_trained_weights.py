@@ -78,7 +78,7 @@ def test_a_module_that_is_drawn_anew_gets_a_warning_which_points_to_shrink():
 
 def test_a_baseline_and_a_further_winner_inherit_the_channels_of_their_best_pattern(monkeypatch):
     monkeypatch.setattr(Pruning, "measure", lambda *_: None)
-    monkeypatch.setattr(Scorer, "_mean", lambda scorer, widths, pattern, *_: float(pattern == 2))
+    monkeypatch.setattr(Scorer, "_mean", lambda _, widths, given, pattern, at: float(pattern == 2))
     model, bins = mlp(8, 64, 3), {"search.first_bin_size": 8.0, "search.last_bin_size": 8.0}
     _, tensors = run(model, bins, budget="50%")
     given = {"model": model, "data": (TensorDataset(*tensors),) * 2, "quiet": True}
