@@ -48,6 +48,8 @@ SETTINGS: Flat = {
     "search.generations": 2,
     "search.batch_size": 128,
     "search.finalists": 1,
+    # Nothing is retrained here, but the law allows for the length of the table's trainings.
+    "retrain.epochs": 60,
 }
 HEADER = ("ranked by", "Kendall tau, any cost", "tau, band", "true accuracy of the top ten")
 

@@ -14,7 +14,9 @@ from scipy.optimize import nnls
 from search.importance_cut import Saliency
 from search.space import Candidate
 
-USUAL_PRIOR = 0.25
+_LEAST_PRIOR = 0.25
+# A retraining that is so many times as long as the supernet's training halves the trust in it.
+_LONG_RETRAINING = 8
 # With a plain logarithm, layers that are wide and narrow in turns cost and score as even ones do.
 # The least noise in the slopes would then send their widths to the bounds.
 _CURVATURE = 0.25
@@ -26,6 +28,11 @@ def doublings(values: ArrayLike, centre: ArrayLike) -> Floats:
     """-1 at half of the `centre`, and 0 there. A block is 1 or 0, which counts as one halving."""
     ratios = np.maximum(values, 0.5) / np.maximum(centre, 0.5)
     return (1 - ratios**-_CURVATURE) / (2**_CURVATURE - 1)
+
+
+def usual_prior(supernet_epochs: int, retraining_epochs: int) -> float:
+    """The slopes are a briefly trained network's. In a long training, groups count more alike."""
+    return max(_LEAST_PRIOR, retraining_epochs / supernet_epochs / _LONG_RETRAINING)
 
 
 def probes(

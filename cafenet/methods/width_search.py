@@ -19,7 +19,7 @@ from cafenet.seeding import derive_seed, seeded
 from flops.budget import format_costs
 from flops.constraints import Constraints
 from search.evolution import Evolution
-from search.law import USUAL_PRIOR, Law, probes
+from search.law import Law, probes, usual_prior
 from search.ranking import halving_rounds, pareto_front, successive_halving
 from search.space import BUDGET_TOLERANCE, Candidate, Genes, Space
 from search.stages import Stage
@@ -175,17 +175,19 @@ class Search:
     def _law(self) -> Law:
         """Around the last winner, which the supernet ends just above."""
         space, settings, batches = self._space, self._settings, self._screen_batches
-        centre = space.centre(self._constraints)
+        centre, recipe = space.centre(self._constraints), self._method.context.recipe
         bins = [group.binned_widths(space.min_ratio) for group in space.groups]
         drawn = probes(bins, centre, settings.population * settings.generations, self._seed)
-        with seeded(self._method.context.recipe.seed, "score"):
+        with seeded(recipe.seed, "score"):
             reference = self._log.scorer.reference(space.named(centre), batches)
         scores = zip(drawn, self._scores(drawn, batches, self._halves, reference), strict=True)
         legal = [group.legal_widths(space.min_ratio) for group in space.groups]
-        law = Law(legal, centre, space.coarse())
+        law, training = Law(legal, centre, space.coarse()), recipe.supernet
+        epochs = training.epochs + training.later_epochs * (recipe.search.stages - 1)
+        prior = usual_prior(epochs, recipe.retrain.epochs)
         return law.fitted(
             {each: score for each, score in scores if score > WORST},
-            USUAL_PRIOR if settings.width_prior is None else settings.width_prior,
+            prior if settings.width_prior is None else settings.width_prior,
             [group.dimension for group in space.groups],
         )
 

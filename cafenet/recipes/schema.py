@@ -164,8 +164,8 @@ class SearchSettings(Settings):
     `population * generations` probes, or each candidate's own `score`, which is the default
     with `weights` or `supernet.whole`. `importance` takes the latter's cut, without a search."""
     width_prior: float | None = Field(default=None, ge=0, le=100)
-    """In the law: the weight of the groups' mean slope, beside each one's own. Unset: 0.25. Above
-    0, it asks for the law in place of `score`."""
+    """In the law: the weight of the groups' mean slope, beside each one's own. Unset: it rises
+    with the retraining's length. Above 0, it asks for the law in place of `score`."""
     flops_exponent: float = Field(default=0.0, ge=-1, le=0)
     """w of the objective accuracy * (FLOPs / target)^w; EfficientNet's is -0.07. Unless it is 0,
     candidates may lie anywhere below the budget."""

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from search.importance_cut import cut_with_blocks
-from search.law import Law, probes
+from search.law import Law, probes, usual_prior
 from search.space import Limit
 
 WIDTHS = [list(range(8, 129, 8))] * 2
@@ -54,6 +54,10 @@ def test_the_prior_moves_slopes_towards_the_mean_of_their_own_kind():
     halfway = [(3 * first + second) / 4, (first + 3 * second) / 4]
     assert fitted(truth, prior=1).slopes == pytest.approx(halfway)
     assert fitted(truth, prior=1, kinds="ab").slopes == pytest.approx([first, second])
+
+
+def test_a_longer_retraining_trusts_the_supernet_less_and_a_short_one_never_fully():
+    assert 0 < usual_prior(50, 1) == usual_prior(50, 60) < usual_prior(5, 60) < usual_prior(5, 600)
 
 
 def test_a_variable_that_never_varied_gets_the_usual_slope():
