@@ -35,9 +35,11 @@ class Run:
     seeds: Sequence[int] = (0, 1, 2)
 
 
-_VGG = {"model": "vgg16@0.375", "retrain.epochs": 6}
+# From new weights, since the uniform network would inherit from a supernet that has trained less.
+_BRIEF = {"retrain.inherit": False, "retrain.epochs": 4}
+_VGG = _BRIEF | {"model": "vgg16@0.375", "retrain.epochs": 6}
 _PART = _VGG | {"retrain.uniform": False}
-_MOBILENET = {"model": f"{__file__}:mobilenet_v2", "budget": "40%", "retrain.epochs": 4}
+_MOBILENET = _BRIEF | {"model": f"{__file__}:mobilenet_v2", "budget": "40%"}
 RUNS = {
     "vgg16": Run("VGG-16 at 0.375 of its width", "cifar10-quick", _VGG),
     "mobilenet-v2": Run(
@@ -45,7 +47,7 @@ RUNS = {
         "cifar10-quick",
         _MOBILENET | {"supernet.lr": 0.1, "retrain.lr": 0.1},
     ),
-    "resnet20": Run("ResNet-20", "cifar10-quick", {"model": "resnet20", "retrain.epochs": 4}),
+    "resnet20": Run("ResNet-20", "cifar10-quick", _BRIEF | {"model": "resnet20"}),
     "no-zone": Run("without the zone", "cifar10-quick", _PART | {"space.offset": 0}),
     "equal-bins": Run("with equal bins", "cifar10-quick", _PART | {"search.bins": "equal"}),
     "one-stage": Run(
@@ -86,37 +88,32 @@ def gain(scores: Sequence[float], baseline: Sequence[float]) -> str:
     return spread([one - other for one, other in zip(scores, baseline, strict=True)], "+")
 
 
-def searching_share(results: Sequence[Result]) -> str:
-    """The seconds of the supernet and its scores, over those of one retraining."""
-    shares = []
-    for result in results:
-        seconds, retrainings = result["seconds"], 1 + bool(result["uniform"])
-        shares.append((seconds["supernet"] + seconds["search"]) * retrainings / seconds["retrain"])
-    return f"{fmean(shares):.2f}"
-
-
 def over_uniform(results: dict[str, list[Result]]) -> Iterator[list[str]]:
-    yield ["model", "FLOPs", "searched", "uniform", "gain", "search over retraining time"]
+    yield ["model", "FLOPs", "searched", "uniform", "gain"]
     for name, own in results.items():
         searched, uniform = accuracies(own), accuracies(own, "uniform")
         flops = f"{fmean(each['searched']['flops'] for each in own) / 1e6:.1f}M"
-        scores = [spread(searched), spread(uniform), gain(searched, uniform)]
-        yield [RUNS[name].title, flops, *scores, searching_share(own)]
+        yield [RUNS[name].title, flops, spread(searched), spread(uniform), gain(searched, uniform)]
+
+
+def with_minutes(results: dict[str, list[Result]]) -> Iterator[list[str]]:
+    minutes = [f"{sum(own[0]['seconds'].values()) / 60:.1f}" for own in results.values()]
+    for row, cell in zip(over_uniform(results), ["minutes", *minutes], strict=True):
+        yield [*row, cell]
 
 
 def over_the_default(results: dict[str, list[Result]]) -> Iterator[list[str]]:
-    yield ["the search", "accuracy", "difference", "search over retraining time"]
-    (_, default), *others = results.items()
-    yield ["as it is", spread(accuracies(default)), "", searching_share(default)]
+    yield ["the search", "accuracy", "difference"]
+    (_, default), *others = ((name, accuracies(own)) for name, own in results.items())
+    yield ["as it is", spread(default), ""]
     for name, own in others:
-        scores = [spread(accuracies(own)), gain(accuracies(own), accuracies(default))]
-        yield [RUNS[name].title, *scores, searching_share(own)]
+        yield [RUNS[name].title, spread(own), gain(own, default)]
 
 
 STUDIES: dict[str, tuple[list[str], Callable[..., Iterator[list[str]]]]] = {
     "two-cores": (["vgg16", "mobilenet-v2", "resnet20"], over_uniform),
     "parts": (["vgg16", "no-zone", "equal-bins", "one-stage"], over_the_default),
-    "full-scale": ([name for name in RUNS if name.startswith("full-")], over_uniform),
+    "full-scale": ([name for name in RUNS if name.startswith("full-")], with_minutes),
 }
 
 

@@ -1,4 +1,7 @@
-from experiments import harness
+import pytest
+
+from cafenet.files import write_json
+from experiments import harness, width_search
 from experiments.accelerator.checks import failures, within
 
 
@@ -13,6 +16,21 @@ def test_a_command_replaces_its_own_table_and_nothing_else(tmp_path, monkeypatch
     assert text.startswith(f"{before}| model | seconds |\n| --- | ---: |\n| tiny | 2.5 |\n\n")
     assert text.endswith(f".\n\n{after}")
     assert "| 1.5 |" not in text
+
+
+def test_a_study_stops_at_its_deadline_and_tabulates_finished_runs_without_a_new_one(
+    tmp_path, monkeypatch, capsys
+):
+    command = ["study", "two-cores", "--only", "vgg16", "--seeds", "0", "1", f"--out={tmp_path}"]
+    monkeypatch.setattr("sys.argv", [*command, "--minutes", "0.001", "--data", "absent"])
+    with pytest.raises(SystemExit, match="same command continues"):
+        width_search.main()
+    for seed, accuracy in enumerate((91, 93)):
+        networks = {"searched": accuracy, "uniform": 90}
+        result = {role: {"test_accuracy": each, "flops": 1e7} for role, each in networks.items()}
+        write_json(tmp_path / f"vgg16-{seed}" / "result.json", result)
+    width_search.main()
+    assert "| 10.0M | 92.00 ± 1.41 | 90.00 ± 0.00 | +2.00 ± 1.41 |" in capsys.readouterr().out
 
 
 def test_a_check_of_the_device_fails_on_an_error_a_large_difference_and_nan():
