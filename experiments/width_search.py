@@ -38,7 +38,8 @@ class Run:
 # From new weights, since the uniform network would inherit from a supernet that has trained less.
 _BRIEF = {"retrain.inherit": False, "retrain.epochs": 4}
 _VGG = _BRIEF | {"model": "vgg16@0.375", "retrain.epochs": 6}
-_PART = _VGG | {"retrain.uniform": False}
+_RESNET = _BRIEF | {"model": "resnet20"}
+_PART = _RESNET | {"retrain.uniform": False}
 _MOBILENET = _BRIEF | {"model": f"{__file__}:mobilenet_v2", "budget": "40%"}
 RUNS = {
     "vgg16": Run("VGG-16 at 0.375 of its width", "cifar10-quick", _VGG),
@@ -47,7 +48,7 @@ RUNS = {
         "cifar10-quick",
         _MOBILENET | {"supernet.lr": 0.1, "retrain.lr": 0.1},
     ),
-    "resnet20": Run("ResNet-20", "cifar10-quick", _BRIEF | {"model": "resnet20"}),
+    "resnet20": Run("ResNet-20", "cifar10-quick", _RESNET),
     "no-zone": Run("without the zone", "cifar10-quick", _PART | {"space.offset": 0}),
     "equal-bins": Run("with equal bins", "cifar10-quick", _PART | {"search.bins": "equal"}),
     "one-stage": Run(
@@ -112,7 +113,7 @@ def over_the_default(results: dict[str, list[Result]]) -> Iterator[list[str]]:
 
 STUDIES: dict[str, tuple[list[str], Callable[..., Iterator[list[str]]]]] = {
     "two-cores": (["vgg16", "mobilenet-v2", "resnet20"], over_uniform),
-    "parts": (["vgg16", "no-zone", "equal-bins", "one-stage"], over_the_default),
+    "parts": (["resnet20", "no-zone", "equal-bins", "one-stage"], over_the_default),
     "full-scale": ([name for name in RUNS if name.startswith("full-")], with_minutes),
 }
 
