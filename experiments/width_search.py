@@ -15,6 +15,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 import cafenet
+from cafenet.hashing import digest
 from experiments.harness import publish
 
 Result = dict[str, Any]
@@ -35,9 +36,8 @@ class Run:
     seeds: Sequence[int] = (0, 1, 2)
 
 
-# From new weights, since the uniform network would inherit from a supernet that has trained less.
-_BRIEF = {"retrain.inherit": False, "retrain.epochs": 4}
-_VGG = _BRIEF | {"model": "vgg16@0.375", "retrain.epochs": 6}
+_BRIEF = {"retrain.epochs": 4}
+_VGG = {"model": "vgg16@0.375", "retrain.epochs": 6}
 _RESNET = _BRIEF | {"model": "resnet20"}
 _PART = _RESNET | {"retrain.uniform": False}
 _MOBILENET = _BRIEF | {"model": f"{__file__}:mobilenet_v2", "budget": "40%"}
@@ -65,7 +65,8 @@ RUNS = {
 
 def finished(name: str, seed: int, options: argparse.Namespace, deadline: float | None) -> Result:
     """A run keeps each epoch and each score, so the deadline may simply kill it."""
-    run, out = RUNS[name], options.out / f"{name}-{seed}"
+    run, changes = RUNS[name], f"-{digest(options.set)[:8]}" if options.set else ""
+    out = options.out / f"{name}-{seed}{changes}"
     if not (out / "result.json").exists():
         given = run.settings | {"data": options.data, "seed": seed}
         settings = [*(f"{key}={json.dumps(value)}" for key, value in given.items()), *options.set]

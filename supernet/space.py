@@ -100,13 +100,19 @@ class SearchSpace:
         return replace(self, groups=[*groups, *self.groups[len(bins) :]])
 
     def centre(self, constraints: Constraints) -> Candidate:
-        """The widest bins, scaled onto the limits by one ratio. Each variable can still fall."""
-        choices = [group.binned_widths(self.min_ratio) for group in self.groups]
-        genes = Space(choices, limits_of(constraints)).rescale([row[-1] for row in choices])
-        return tuple(
-            row[-1] if group.values else row[min(max(gene, 1), len(row) - 1)]
-            for group, row, gene in zip(self.groups, choices, genes, strict=True)
-        )
+        """The widest bins, scaled onto the limits by one ratio. Each variable can still fall.
+
+        All blocks stay, and so does the resolution.
+        """
+        bins = (group.binned_widths(self.min_ratio) for group in self.groups)
+        choices = [
+            row[-1:] if each.values else row for each, row in zip(self.groups, bins, strict=True)
+        ]
+        genes = np.zeros(len(choices), int)
+        if constraints.load([row[0] for row in choices]) <= 1:
+            genes = Space(choices, limits_of(constraints)).rescale([row[-1] for row in choices])
+        pairs = zip(choices, genes, strict=True)
+        return tuple(row[min(max(gene, 1), len(row) - 1)] for row, gene in pairs)
 
     def near(self, constraints: Constraints) -> "SearchSpace":
         """No group goes below half of its `centre`."""

@@ -162,8 +162,8 @@ def test_fastnas_meets_the_budget_and_knows_which_features_it_has_kept(workload)
 def test_every_variant_of_ours_has_valid_settings():
     for variant in VARIANTS.values():
         validate(variant.settings, "shrink")
-    for recipe, changes in RECIPES.values():
-        validate(read_recipe(recipe) | changes)
+    for recipe in RECIPES.values():
+        validate(read_recipe(recipe))
 
 
 @pytest.mark.parametrize("ranking", ["local", "global"])

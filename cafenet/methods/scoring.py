@@ -20,7 +20,8 @@ from cafenet.methods.supernet_steps import can_be_masked
 from cafenet.recipes.schema import SearchSettings
 from cafenet.runs.folder import CANDIDATES, WORST
 from cafenet.seeding import seeded
-from cafenet.tasks.batch import Batch, Model
+from cafenet.tasks.batch import Batch, Forward, Model
+from cafenet.tasks.outputs import features_in
 from cafenet.tasks.task import Task
 from flops.constraints import Constraints
 from search.space import Candidate
@@ -102,15 +103,21 @@ class Scorer:
         return Score(value, pattern)
 
     def reference(self, widths: Widths, batches: int) -> Reference | None:
-        """None where scores are no losses, or where the model returns nothing to compare."""
+        """None where scores are no losses, or where one output does not decide the loss."""
         settings, task = self._settings, self._task
-        is_comparable = task.outputs.has_labels and task.outputs.kind != "none"
-        if not (is_comparable and settings.metric == "loss" and settings.scorer == "racing"):
+        is_plain = task.outputs.has_labels and not task.caller.batch_loss
+        if not (is_plain and settings.metric == "loss" and settings.scorer == "racing"):
             return None
         score = self.score(widths, batches, screening=False)
         with self._evaluating(widths, score.pattern) as model:
-            results = [task.forward(model, batch)[1] for batch in self._held_out[:batches]]
-        return Reference(score.value, results)
+            results = [self._forward(model, number).outputs for number in range(batches)]
+        is_one = task.outputs.kind != "none" and len(features_in(results[0])) == 1
+        return Reference(score.value, results) if is_one else None
+
+    def _forward(self, model: nn.Module, number: int) -> Forward:
+        """With the same noise for all widths, in a model that draws some."""
+        with seeded(number):
+            return self._task.forward(model, self._held_out[number])
 
     def _mean(
         self, widths: Widths, reference: Reference | None, pattern: int, part: slice
@@ -119,8 +126,8 @@ class Scorer:
         with self._evaluating(widths, pattern) as model:
             if not reference:
                 return finite_or_worst(score_of(model, task, batches, self._settings))
-            for batch, targets in zip(batches, reference.results[part], strict=True):
-                loss, result = task.forward(model, batch)
+            for number, batch in enumerate(batches, part.start):
+                (loss, result), targets = self._forward(model, number), reference.results[number]
                 errors.append(output_error(result, targets, loss, batch, task.outputs, 1.0))
         return finite_or_worst(reference.score - float(torch.stack(errors).mean()))
 

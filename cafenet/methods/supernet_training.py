@@ -94,7 +94,10 @@ class SupernetTraining:
         space = net.space(recipe.space.min_ratio).binned(stage.bin_size, costs)
         if stage.number > 1:
             settings = settings.model_copy(update={"epochs": settings.later_epochs})
-            space = space.near(constraints)
+            # A real latency and a weighted objective may each need far less than the budget.
+            may_fall = recipe.search.flops_exponent or "latency" in stage.budget
+            if recipe.search.rank_by == "law" and not may_fall:
+                space = space.near(constraints)
         net.adopt_bins(space)
         # A checkpoint brings its own order.
         if recipe.weights and stage.number == 1 and not (writer and writer.has_checkpoint(name)):

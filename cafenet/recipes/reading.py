@@ -179,9 +179,12 @@ def _defaults_of_run(settings: Flat) -> Flat:
     """Those that follow from other settings."""
     defaults: Flat = {"search.metric": "accuracy"} if settings.get("search.flops_exponent") else {}
     has_weights = bool(settings.get("weights"))
-    # What keeps trained weights also keeps the luck of their slices, which the law ignores.
-    if has_weights or settings.get("supernet.whole"):
+    # Trained weights keep the luck of their slices, and an accuracy is too noisy to show a slope.
+    is_accuracy = (defaults | settings).get("search.metric") == "accuracy"
+    if has_weights or settings.get("supernet.whole") or is_accuracy:
         defaults["search.rank_by"] = "score"
+    if settings.get("supernet.sandwich"):
+        defaults["supernet.min_min_share"] = 1.0  # Or its three draws would need eight graphs.
     for section in TRAINING_SECTIONS:
         is_fine_tuned = has_weights and section != "trial"
         # SGD's rate suits new convolutional networks. AdamW's suits any scale of weights.

@@ -162,7 +162,8 @@ class SearchSettings(Settings):
     rank_by: Literal["score", "law", "importance"] = "law"
     """What the strategy maximises: the [law](method.md#the-law) that fits the scores of
     `population * generations` probes, or each candidate's own `score`, which is the default
-    with `weights` or `supernet.whole`. `importance` takes the latter's cut, without a search."""
+    with `weights`, `supernet.whole` or an accuracy. `importance` takes the cut of `supernet.whole`,
+    without a search."""
     width_prior: float | None = Field(default=None, ge=0, le=100)
     """In the law: the weight of the groups' mean slope, beside each one's own. Unset: it rises
     with the retraining's length. Above 0, it asks for the law in place of `score`."""

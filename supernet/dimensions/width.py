@@ -57,7 +57,9 @@ class Width:
         kept, chosen = [], self.atoms(widths, pattern)
         for group, order, own in zip(self.variables, self.layout.orders, chosen, strict=True):
             ceiling = widths[group.name] + spare_bins * group.bin
-            most = max(width for width in group.legal_widths() if width <= ceiling)
+            most = max(
+                width for width in replace(group, floor=0).legal_widths() if width <= ceiling
+            )
             kept.append(np.r_[own, order[~np.isin(order, own)]][: most // group.unit])
         return kept
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -50,3 +52,12 @@ def test_a_probes_loss_is_the_references_plus_its_divergence_from_that():
     score = scorer.score(probe, 1, True, scorer.reference(centre, 1))
     assert score.value == pytest.approx(float(minus_loss(wide, labels) - divergence), rel=1e-4)
     assert score.value != pytest.approx(float(minus_loss(narrow, labels)), rel=1e-4)
+
+
+def test_a_loss_of_the_whole_batch_is_used_as_it_is():
+    images, labels = torch.randn(4, 3, 4, 4), torch.arange(4) % 3
+    net, task = cafenet.Supernet(chain(3, 32), images), image_task(images, labels)
+    own = replace(task.caller, batch_loss=lambda model, batch: model(batch[0]).sum())
+    runtime = Runtime(Hardware(torch.device("cpu"), bf16=False))
+    scorer = Scorer(net, replace(task, caller=own), [(images, labels)], SearchSettings(), runtime)
+    assert scorer.reference(net.widest, 1) is None
