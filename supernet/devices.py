@@ -18,6 +18,11 @@ def has_float64(device: torch.device) -> bool:
     return True
 
 
+def in_float64(tensor: torch.Tensor) -> torch.Tensor:
+    """On its own device, if that has the type."""
+    return (tensor if has_float64(tensor.device) else tensor.cpu()).double()
+
+
 def takes_strides(device: torch.device) -> bool:
     """Whether its kernels are known to be right for tensors that are not contiguous.
 

@@ -87,8 +87,8 @@ class Pruning:
         runtime.ranks.share(narrow)
 
     def _in_time(self, probes: Sequence[Probe]) -> Iterator[Probe]:
-        # The refit's first pass takes about as long as a gradient, and each further one a third.
-        of_refit = (self.refit_passes + 2) / 3 if self.refit_passes else 0
+        # A refit in one wave takes about as long as a gradient, and in many up to twice as long.
+        of_refit = min(2, (self.refit_passes + 2) / 3) if self.refit_passes else 0
         deadline = None if self.seconds is None else Countdown(self.seconds / (1 + of_refit))
         for probe in probes:
             yield probe

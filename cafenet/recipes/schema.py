@@ -281,7 +281,7 @@ class ShrinkSettings(ScheduleSettings):
     """Training examples for the importance and the refit, in whole batches of up to 256 MB in
     all. Under a `time_limit` it may be fewer."""
     refit_passes: int = Field(default=1, ge=0, le=1000)
-    """Passes over them in which the layers are refitted, first to last. 0 refits nothing."""
+    """Waves in which the layers are refitted on them, first to last. 0 refits nothing."""
 
 
 class Target(Settings):

@@ -9,39 +9,34 @@ gate, on all that it adds to its input.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import chain
 from operator import length_hint
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
-from scipy.linalg.lapack import dpstrf
 from torch import nn
 
 from supernet.graph import FIXED
 from supernet.layout import Layout, Reader
-from supernet.pruning.hooks import Reading, rows_for, sampled_rows, watching
+from supernet.pruning.hooks import Enough, Reading, watching
+from supernet.pruning.ranking import UNKNOWN, Correlations, Floats, Ranking
+from supernet.pruning.sweep import Sweep
 from supernet.recording import Ids
 from supernet.routes import routed
 from supernet.tensors import Inputs, device_of
+from supernet.tracing.blocks import Link
 from supernet.tracing.stacks import Block
 
-# Of one group, unless a weight has more. In a wider one, only nearby channels are compared.
-_GRAM_ENTRIES = 4096**2
-# Of a channel's loss. With it, few rows give about the cut that plenty of rows give.
-_LEAST_UNPREDICTED = 0.25
 # Of the mean squared gradient. An example with less has only rounding errors to scale up.
 _ROUNDING = 1e-12
 # Of probes that do not say how many they are. It only spreads the sampled rows over them.
 _USUAL_BATCHES = 8
-UNKNOWN = 1e100
-"""The loss of what no gradient reaches, which is therefore the last to go."""
 
-Floats = NDArray[np.float64]
 Counted = dict[Any, torch.Tensor]
 """For each reading of one batch, the positions that reach the loss. Padding does not."""
 
@@ -52,15 +47,6 @@ class Probe:
 
     loss: Callable[[nn.Module], torch.Tensor]
     examples: int
-
-
-class Ranking(NamedTuple):
-    order: Ids
-    """A group's atoms. Those to keep come first."""
-    gains: Floats
-    """By how much each of them lowers the loss, once all before it are kept."""
-    unmeasured: Floats
-    """The part of each gain that counts only because too few rows show what the others predict."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +79,7 @@ def measure_importance(
     probes: Iterable[Probe],
     blocks: Sequence[Block] = (),
     expected: int = 0,
+    links: Sequence[Link] = (),
 ) -> Importance:
     batches = expected or length_hint(probes) or _USUAL_BATCHES
     meter = _Meter(model, layout, blocks, batches)
@@ -101,7 +88,7 @@ def measure_importance(
     saliency, of_blocks = meter.saliency.numpy(), meter.block_saliency.numpy().max(axis=0)
     if not np.isfinite(np.r_[saliency[FIXED + 1 :], of_blocks]).all():
         raise FloatingPointError("The gradient of the loss is NaN or infinite.")
-    rankings = _rankings(layout, saliency, meter.grams, meter.rows)
+    rankings = meter.rankings(Sweep(model, links))
     block_losses = np.where(meter.reached_blocks, of_blocks, UNKNOWN)
     is_flat = not (saliency.any() or of_blocks.any())
     return Importance(
@@ -119,21 +106,19 @@ class _Meter:
     def __init__(
         self, model: nn.Module, layout: Layout, blocks: Sequence[Block], batches: int
     ) -> None:
-        self._model, self._layout, self._batches = model, layout, batches
+        self._model, self._layout = model, layout
         self._unstopped, device = False, device_of(model)
         self._blocks, self.reached_blocks = blocks, [False] * len(blocks)
         self.block_saliency = torch.zeros(2, len(blocks), dtype=torch.float64)
         self.probes, self.counted = list[Probe](), list[Counted]()
         self.example_weights = list[torch.Tensor]()
-        self._generator = torch.Generator().manual_seed(0)
         # Asking for this one gradient runs every hook, and computes none for the weights.
         self._anchor = torch.zeros((), device=device, requires_grad=True)
         self._axes = [torch.tensor(axis, device=device) for axis in layout.axes]
-        self._members = [_members(axis, layout.orders) for axis in layout.axes]
         self.saliency = torch.zeros(len(layout.kept([])), dtype=torch.float64)
-        self._most_entries = max([_GRAM_ENTRIES, *(each.numel() for each in model.parameters())])
-        self.grams: dict[int, list[torch.Tensor]] = {}
-        self.rows = [0] * len(layout.orders)
+        self._correlations = Correlations(model, layout, batches)
+        self._waves = self._correlations.waves()
+        self._readers: dict[Any, Reader] = {}
 
     def add(self, probe: Probe) -> None:
         self._measure(probe)
@@ -144,6 +129,40 @@ class _Meter:
         self.example_weights.append(weights)
         self.probes.append(probe)
         self.counted.append(self._counted)
+
+    def rankings(self, sweep: Sweep) -> Iterator[Ranking]:
+        """The first wave's correlations came with the gradients. The others follow in a sweep."""
+        for number, wave in enumerate(self._waves):
+            if number:
+                later = self._keys(chain(*self._waves[number + 1 :]))
+                done = sweep.without({module for (module, _), _ in later})
+                for batch in range(len(self.probes)):
+                    with sweep.resumed(batch, done):
+                        self._correlate(batch, wave)
+            yield from (self._correlations.ranking(each, self.saliency.numpy()) for each in wave)
+
+    def _keys(self, groups: Iterable[int]) -> set[Any]:
+        """Of the readings of their channels."""
+        reads = partial(self._correlations.reads, groups=set(groups))
+        return {key for key, reader in self._readers.items() if reads(reader)}
+
+    @torch.no_grad()
+    def _correlate(self, batch: int, groups: Sequence[int]) -> None:
+        counted = self.counted[batch]
+        waiting = self._keys(groups) & counted.keys()
+
+        def note(reading: Reading) -> Any:
+            if not waiting:
+                raise Enough
+            if reading.key in waiting:
+                waiting.remove(reading.key)
+                activation = reading.activation.movedim(reading.reader.dim, -1)
+                with torch.autocast(activation.device.type, enabled=False):
+                    self._correlations.add(reading.reader, activation, counted[reading.key], groups)
+            return reading.result()
+
+        with suppress(Enough), watching(self._model, self._layout, note):
+            self.probes[batch].loss(self._model)
 
     @torch.enable_grad()
     def _measure(self, probe: Probe) -> None:
@@ -224,18 +243,8 @@ class _Meter:
         reaches = grad.any(dim=-1).reshape(len(own), -1)
         # An example with no gradient at all is one that the model gets right, and no padding.
         counted = (reaches | ~reaches.any(dim=1, keepdim=True)).reshape(grad.shape[:-1])
-        self._counted[key] = counted
-        wanted = rows_for(activation.shape[-1])
-        rows = activation[sampled_rows(counted, wanted, self._batches, self._generator)].float()
-        for group, positions in self._members[reader.axis].items():
-            samples = rows[:, positions].mT.flatten(0, 1)
-            parts = samples.split(max(1, self._most_entries // len(positions)), dim=1)
-            scale = 1 / samples.square().sum().clamp(min=1e-30)
-            grams = [(part.T @ part).mul_(scale) for part in parts]
-            for gram, before in zip(grams, self.grams.get(group, ()), strict=False):
-                gram += before
-            self.grams[group] = grams
-            self.rows[group] += len(samples)
+        self._counted[key], self._readers[key] = counted, reader
+        self._correlations.add(reader, activation, counted, self._waves[0])
 
 
 def per_example(products: torch.Tensor, examples: int) -> torch.Tensor:
@@ -249,48 +258,3 @@ def _equalising(squares: torch.Tensor) -> torch.Tensor:
     """Each example then has 1 in all. The last place, which all share, gets their mean's weight."""
     totals = torch.cat([squares[:-1], (squares[:-1].mean() + squares[-1] / len(squares))[None]])
     return torch.where(totals > 0, 1 / totals.clamp(min=_ROUNDING * totals.mean()), 1)
-
-
-def _members(axis: Ids, orders: Sequence[Ids]) -> dict[int, torch.Tensor]:
-    """For each group on an axis, a row of positions for each of its atoms, by atom number."""
-    by_atom, members = np.argsort(axis, kind="stable"), {}
-    for group, order in enumerate(orders):
-        if order[0] in axis:
-            positions = by_atom[np.isin(axis[by_atom], order)]
-            members[group] = torch.from_numpy(positions.reshape(len(order), -1))
-    return members
-
-
-def _rankings(
-    layout: Layout, saliency: Floats, grams: dict[int, list[torch.Tensor]], rows: Sequence[int]
-) -> Iterator[Ranking]:
-    for index, atoms in enumerate(map(np.sort, layout.orders)):
-        if not (own := grams.pop(index, None)):
-            yield Ranking(atoms, np.full(len(atoms), UNKNOWN), np.zeros(len(atoms)))
-            continue
-        parts = zip(np.split(atoms, range(len(own[0]), len(atoms), len(own[0]))), own, strict=True)
-        ranked = [_ranked(part, saliency[part], gram, rows[index]) for part, gram in parts]
-        # Each part keeps its order, in which a gain may exceed the one before it.
-        merits = [np.maximum.accumulate(each.gains[::-1])[::-1] for each in ranked]
-        merged = np.argsort(-np.concatenate(merits), kind="stable")
-        yield Ranking(*(np.concatenate(column)[merged] for column in zip(*ranked, strict=True)))
-
-
-def _ranked(atoms: Ids, saliency: Floats, gram: torch.Tensor, rows: int) -> Ranking:
-    """Cholesky's pivots pick, one by one, the channel with the most that is still unexplained."""
-    count = len(saliency)
-    matrix = gram.cpu().double().numpy()
-    scales = np.sqrt(saliency / matrix.diagonal().clip(min=1e-30))
-    matrix *= scales
-    matrix *= scales[:, None]
-    # With few rows for each channel, any channel would seem to follow from the others.
-    doubt = min(1, 1e-5 + (count / rows) ** 2)
-    matrix *= 1 - doubt
-    np.fill_diagonal(matrix, saliency)
-    factor, pivots, rank, _ = dpstrf(matrix.T, tol=0.0, lower=True, overwrite_a=True)
-    gains = np.zeros(count)
-    # Column by column, since a copy of the triangle takes a quarter as long as the factorisation.
-    gains[:rank] = [factor[at:, at] @ factor[at:, at] for at in range(rank)]
-    order = pivots.astype(np.int64) - 1
-    alone = saliency[order]
-    return Ranking(atoms[order], gains, (gains - _LEAST_UNPREDICTED * alone).clip(0, doubt * alone))

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,12 +14,14 @@ from supernet.pruning import Prunable
 from supernet.pruning.hooks import Decisions, Enough, Reading, rows_for, sampled_rows, watching
 from supernet.pruning.importance import Counted, Probe
 from supernet.pruning.norm_refit import refit_norms
+from supernet.pruning.ranking import MOST_GRAM_ENTRIES
 from supernet.pruning.regression import Ridge, as_matrix, as_weight, input_dim, input_rows, windows
 from supernet.pruning.saliency import Estimates
+from supernet.pruning.sweep import Sweep
 from supernet.tensors import is_within
+from supernet.tracing.blocks import Link
 
-# Of the layers that share a pass; and of one layer, unless its weight has more.
-_MOST_GRAM_ENTRIES = 1 << 26
+# Of one layer's Gram matrix, unless its weight has more.
 _MOST_LAYER_ENTRIES = 1 << 25
 
 
@@ -41,9 +44,9 @@ def refit(
     estimates: Estimates,
     passes: int,
 ) -> None:
-    """From the first layer to the last, in about so many `passes` over the batches.
+    """From the first layer to the last, in about so many waves as `passes`, of whole blocks.
 
-    A later pass also makes up for what the earlier ones could not restore, and the layers behind
+    A later wave also makes up for what the earlier ones could not restore, and the layers behind
     a dropped block make up for that. Of `probes`, those serve that `estimates` has read.
     """
     counted = estimates.importance.counted
@@ -51,15 +54,27 @@ def refit(
     dropped = [each.name for each in narrow.depth.dropped(narrow.widest) if each not in gone]
     with wide.resolution.applied(narrow.widest):
         calls, input_dims = _calls(wide.model, cut, _distinct(probes, counted), dropped)
-        for wave in _waves(narrow.model, input_dims, passes):
+        links, readers = wide.found.links, [reader for _, reader in calls]
+        sweeps = Sweep(wide.model, links), Sweep(narrow.model, links)
+        waves = _waves(narrow.model, input_dims, passes, links)
+        for number, wave in enumerate(waves):
             # A head runs on each level of a pyramid, so a pass ends only after the last call.
-            end = max(at for at, reader in enumerate(calls) if reader.weight in wave) + 1
-            later = set(calls[end:]) - set(calls[:end])
+            places = [at for at, reader in enumerate(readers) if reader.weight in wave]
+            later = set(readers[places[-1] + 1 :]) - set(readers[: places[-1] + 1])
             fit = _Wave(
                 wide.model, narrow.model, narrow.width.layout, cut, wave, later, len(probes)
             )
-            for probe, its_counted in zip(probes, counted, strict=False):
-                fit.add(probe, its_counted, Decisions(wide.found.deciding_weights))
+            read_later = sweeps[0].without(list(chain(*waves[number + 1 :])))
+            changed_later = sweeps[1].without({module for module, _ in calls[places[0] :]})
+            # A block without a reader has no known place, and may lie behind what changes.
+            earlier = sweeps[1].without({module for module, _ in calls[: places[0]]})
+            done = [each for each in changed_later if each not in earlier]
+            for batch, probe in enumerate(probes):
+                with (
+                    sweeps[0].resumed(batch, read_later if waves[1:] else []),
+                    sweeps[1].resumed(batch, done),
+                ):
+                    fit.add(probe, counted[batch], Decisions(wide.found.deciding_weights))
             fit.solve()
         refit_norms(wide.model, narrow.model, cut, probes, counted)
 
@@ -76,14 +91,14 @@ def _distinct(probes: Sequence[Probe], counted: Sequence[Counted]) -> Iterator[P
 
 def _calls(
     wide: nn.Module, cut: Cut, probes: Iterable[Probe], dropped: Collection[str]
-) -> tuple[list[Reader], dict[str, int]]:
-    """The readers as they run; and the weights to refit, with the dimension of their inputs."""
-    readers: list[Reader] = []
+) -> tuple[list[tuple[str, Reader]], dict[str, int]]:
+    """The readers as they run, by module; and the weights to refit, with their input dimension."""
+    readers: list[tuple[str, Reader]] = []
     input_dims: dict[str, int] = {}
     parameters, passed = dict(wide.named_parameters()), list[bool]()
 
     def note(reading: Reading) -> Any:
-        readers.append(reading.reader)
+        readers.append((reading.key[0][0], reading.reader))
         name, axis = reading.reader.weight, reading.reader.axis
         is_cut = len(cut.positions[axis]) < len(cut.layout.axes[axis])
         stays = name in parameters and not any(is_within(name, block) for block in dropped)
@@ -102,15 +117,22 @@ def _calls(
     return readers, input_dims
 
 
-def _waves(narrow: nn.Module, input_dims: Mapping[str, int], passes: int) -> list[list[str]]:
+def _waves(
+    narrow: nn.Module, input_dims: Mapping[str, int], passes: int, links: Sequence[Link]
+) -> list[list[str]]:
     """Consecutive layers that are fitted together, as far as their Gram matrices fit in memory."""
     waves: list[list[str]] = []
     entries = 0
+    homes = {name: link.name for link in links for name in input_dims if is_within(name, link.name)}
     for name, dim in input_dims.items():
         weight = narrow.get_parameter(name)
         own = (weight[0].numel() if dim else len(weight)) ** 2
         entries += own
-        if not waves or len(waves[-1]) >= len(input_dims) / passes or entries > _MOST_GRAM_ENTRIES:
+        is_full = not waves or (
+            len(waves[-1]) >= len(input_dims) / passes
+            and homes.get(name, name) != homes.get(waves[-1][-1])
+        )
+        if is_full or entries > MOST_GRAM_ENTRIES:
             waves.append([])
             entries = own
         waves[-1].append(name)

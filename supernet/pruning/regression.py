@@ -6,6 +6,7 @@ All matrices are batched over the groups of a grouped convolution.
 import torch
 import torch.nn.functional as F
 
+from supernet.devices import in_float64
 from supernet.pruning.hooks import Reading
 
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
@@ -108,13 +109,13 @@ class Ridge:
         return taken
 
     def _solved(self, gram: torch.Tensor, right: torch.Tensor, features: int) -> torch.Tensor:
-        """The penalty grows as rows get scarce. In float64, which only the CPU is sure to have."""
-        system = gram.cpu().double()
+        """The penalty grows as rows get scarce."""
+        system = in_float64(gram)
         diagonal = system.diagonal(dim1=1, dim2=2)
         strength = _LEAST_RIDGE + _RIDGE * (features / self._rows) ** 2
         diagonal += (strength * diagonal.sum(dim=1, keepdim=True) / features).clamp(min=1e-30)
         factor, failed = torch.linalg.cholesky_ex(system)
         # Rounding in the sums can outweigh a slight penalty, and leave the matrix indefinite.
-        sides = right.cpu().double()
+        sides = in_float64(right)
         solved = torch.linalg.solve(system, sides) if failed.any() else sides.cholesky_solve(factor)
         return solved.float().to(right.device)

@@ -12,13 +12,12 @@ from search.importance_cut import Saliency
 from supernet.dimensions import Widths
 from supernet.pruning import Prunable
 from supernet.pruning.importance import (
-    UNKNOWN,
-    Floats,
     Importance,
     Probe,
     measure_importance,
     per_example,
 )
+from supernet.pruning.ranking import UNKNOWN, Floats
 from supernet.routes import routed
 from supernet.space import SearchSpace
 from supernet.tensors import Inputs, tensors_in
@@ -54,7 +53,7 @@ def estimate_saliency(net: Prunable, probes: Iterable[Probe], expected: int = 0)
     pairs = zip(net.depth.variables, net.depth.blocks, strict=True)
     kept = {gate.name: block for gate, block in pairs if gate.max_width}
     importance = measure_importance(
-        net.model, net.width.layout, probes, list(kept.values()), expected
+        net.model, net.width.layout, probes, list(kept.values()), expected, net.found.links
     )
     of_blocks = dict(zip(kept, importance.block_losses, strict=True))
     coarse = {each.name: np.r_[of_blocks.get(each.name, 0), 0.0] for each in net.depth.variables}

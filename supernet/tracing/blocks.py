@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import zip_longest
 from math import prod
 from typing import Any
 
@@ -37,15 +38,42 @@ class Bypass:
     """That of the input's channels."""
 
     def __call__(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        given: dict[Any, Any] = dict(enumerate(args)) | kwargs
-        results = [given.get(argument) for argument in self.returned]
         # What follows may work in place, as it could on the block's own result.
-        results[0] = self.input_among(args, kwargs).clone()
-        return self.kind(results) if self.kind else results[0]
+        return self.results(self.input_among(args, kwargs).clone(), args, kwargs)
+
+    def results(self, first: torch.Tensor, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        return self.kind([first, *map(given.get, self.returned[1:])]) if self.kind else first
 
     def input_among(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> torch.Tensor:
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         return given[self.returned[0]]
+
+
+@dataclass(frozen=True)
+class Link:
+    """A residual block of which the model needs nothing but the output."""
+
+    name: str
+    bypass: Bypass
+    feeds: str | None
+    """The next one, if nothing else reads that output."""
+
+
+def links(traced: TracedModel, grouping: Grouping) -> list[Link]:
+    """In the order in which they run."""
+    flows = [_Flow(traced, each.trace) for each in traced.passes]
+    found = {
+        name: bypass
+        for name, bypass in residual_blocks(traced, grouping, ())[0].items()
+        # A bypass could not make up a size that is returned beside the output.
+        if not bypass.kind
+        or all(isinstance(each, Value | None) for each in flows[0].visits[name][0].result)
+    }
+    return [
+        Link(name, found[name], after if all(each.feeds(name, after) for each in flows) else None)
+        for name, after in zip_longest(found, list(found)[1:])
+    ]
 
 
 def residual_blocks(
@@ -170,6 +198,23 @@ class _Flow:
                 if outside := [at for at in self._readers[value] if at not in visit.calls]:
                     return f"{self._call(min(outside))} uses a tensor from within it"
         return None
+
+    def feeds(self, block: str, other: str | None) -> bool:
+        """Whether the `other` block alone reads its output, also under a name that it gives it."""
+        own, later = self.visits.get(block, []), self.visits.get(other, []) if other else []
+        within = {at for visit in (*own, *later) for at in visit.calls}
+        outputs = {_results(visit)[0] for visit in own}
+        outputs |= {
+            value
+            for visit in later
+            for at in visit.calls
+            for value in self._call(at).outputs
+            if self._source(value, visit) in outputs
+        }
+        return all(
+            each not in self._returned and within.issuperset(self._readers[each])
+            for each in outputs
+        )
 
     def _call(self, at: int) -> Call:
         return self._trace.calls[at]

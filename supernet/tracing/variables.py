@@ -14,7 +14,7 @@ from supernet.layout import Layout
 from supernet.recording import Ids
 from supernet.tensors import is_within
 from supernet.tracing.block_outputs import BlockOutput
-from supernet.tracing.blocks import block_outputs, residual_blocks
+from supernet.tracing.blocks import Link, block_outputs, links, residual_blocks
 from supernet.tracing.checking import checked_grouping
 from supernet.tracing.costs import Costs
 from supernet.tracing.grouping import DependencyGroup, Grouping, frozen_by_name
@@ -46,6 +46,7 @@ class Variables:
     takes_tensors: list[bool]
     deciding_weights: set[str]
     block_outputs: list[BlockOutput]
+    links: list[Link]
 
 
 def find_variables(
@@ -126,6 +127,7 @@ def find_variables(
         [torch.is_tensor(each) for each in traced.inputs.args],
         deciding_weights(traced),
         block_outputs(traced, grouping),
+        links(traced, grouping),
     )
 
 

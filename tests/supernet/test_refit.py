@@ -8,7 +8,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import cafenet
-from supernet.pruning import importance
+from supernet.pruning import ranking
 from supernet.pruning.importance import Probe
 from supernet.pruning.refit import refit
 from supernet.pruning.saliency import estimate_saliency
@@ -56,9 +56,9 @@ def test_only_the_pass_that_finds_the_layers_runs_a_tied_output_layer():
 
 def test_layers_share_a_pass_while_the_gram_matrices_of_their_inputs_fit(monkeypatch):
     widths, entries = {"embed": 8, "up": 64}, 8**2 + 64**2
-    monkeypatch.setattr("supernet.pruning.refit._MOST_GRAM_ENTRIES", entries)
+    monkeypatch.setattr("supernet.pruning.refit.MOST_GRAM_ENTRIES", entries)
     together = passes_of_a_refit(widths)["begun"]
-    monkeypatch.setattr("supernet.pruning.refit._MOST_GRAM_ENTRIES", entries - 1)
+    monkeypatch.setattr("supernet.pruning.refit.MOST_GRAM_ENTRIES", entries - 1)
     assert passes_of_a_refit(widths)["begun"] == together + 2 * BATCHES
 
 
@@ -72,16 +72,14 @@ class Largest(TorchFunctionMode):
 
 
 def test_a_wide_layer_is_ranked_in_parts_and_refitted_without_its_gram_matrix(monkeypatch):
-    monkeypatch.setattr("supernet.pruning.importance._GRAM_ENTRIES", 100**2)
+    monkeypatch.setattr("supernet.pruning.ranking._GRAM_ENTRIES", 100**2)
     monkeypatch.setattr("supernet.pruning.refit._MOST_LAYER_ENTRIES", 100**2)
     model, rows = nn.Sequential(nn.Linear(2, 512), nn.Linear(512, 2)), torch.randn(40, 16, 2)
     model[1].weight.detach()[:, ::2] = 0
     probes = [Probe(lambda model, x=x: model(x).square().mean(), 16) for x in rows]
     net, sizes = cafenet.Supernet(model, rows[0], 0), []
-    original = importance.dpstrf
-    monkeypatch.setattr(
-        importance, "dpstrf", lambda a, **k: sizes.append(a.size) or original(a, **k)
-    )
+    original = ranking.dpstrf
+    monkeypatch.setattr(ranking, "dpstrf", lambda a, **k: sizes.append(a.size) or original(a, **k))
     estimates = estimate_saliency(net, probes)
     net.width.reorder(estimates.importance.orders)
     narrow, cut = net.narrowed(net.width.atoms({"0": 256}, 0), {})
