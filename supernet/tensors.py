@@ -163,6 +163,16 @@ def throwaway(model: nn.Module) -> nn.Module:
     return copied(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
+def aliased(model: Model) -> Model:
+    """A copy whose matrices use the model's memory. They may be moved, but not written to."""
+    matrices = (
+        each for each in model.parameters() if type(each) is nn.Parameter and each.ndim == 2
+    )
+    return copied(
+        model, {id(each): nn.Parameter(each.detach(), each.requires_grad) for each in matrices}
+    )
+
+
 def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters(), torch.empty(0)).device
 

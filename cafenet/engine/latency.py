@@ -81,13 +81,18 @@ def describe_target(target: Target, with_precision: bool = True) -> str:
     return f"{runtime}{precision} at batch size {target.batch_size}, on {where}"
 
 
-def prepare(network: nn.Module, example: Inputs, target: Target) -> Pass:
+def prepare(
+    network: nn.Module,
+    example: Inputs,
+    target: Target,
+    copy: Callable[[nn.Module], nn.Module] = copied,
+) -> Pass:
     """One warmed-up pass of a copy of `network` in the target's runtime."""
     batch = example.with_batch_size(target.batch_size).map(torch.Tensor.contiguous)
     build = _onnx_pass if target.runtime == "onnxruntime" else _torch_pass
     problem = f"Cannot time the model in {describe_target(target)}"
     with as_input_error(problem, Exception), torch.no_grad(), _threads(target):
-        one_pass = build(copied(network).eval(), batch, target)
+        one_pass = build(copy(network).eval(), batch, target)
         _turn(one_pass, target)
     return one_pass
 

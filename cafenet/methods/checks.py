@@ -69,7 +69,7 @@ def check_block_weight(net: Supernet, recipe: Recipe) -> None:
 
 def tried_hardware(task: Task, recipe: Recipe, runtime: Runtime) -> Hardware:
     """Also tries a step in train mode, where the smallest batch may be too small for batch norm."""
-    model, first = task.model, task.calibration[0]
+    model, first = task.model, task.pieces[0]
     # The distance from the original starts at 0, beside which any rounding would seem large.
     usual = 0 if task.outputs.has_labels else _USUAL_DISTANCE
     hardware = runtime.hardware.suited_to(

@@ -126,8 +126,11 @@ def open_context(
         recipe = _under_preset(settings, command)
         runtime = replace(runtime, hardware=tried_hardware(task, recipe, runtime))
         with progress.task("Tracing the model", 1):
-            start = working_copy(model, runtime.hardware.device)
+            start = working_copy(model, runtime.hardware.device, shares=bool(task.piece))
             net = traced(start, upcast(example), recipe, request.manifest, task.all_calls())
+        if task.piece:
+            for name, parameter in net.model.named_parameters():
+                parameter.data = start.get_parameter(name).data
         del start
         require_groups(net, recipe.model)
         # A module of the user's may hold other random weights on each rank.
@@ -146,7 +149,7 @@ def open_context(
             manifest = manifest_of(request, recipe, sources, task, net)
             # Checked again under the lock; now, so that no profile is measured in vain.
             writer.read(lambda folder: refuse_other_run(folder, manifest))
-        of_timing = _tried_timing(model, example, recipe)
+        of_timing = _tried_timing(model, task, example, recipe)
         stored, budget = folder.path / PROFILE if folder else None, recipe.budgets[0]
         profile = ranks.from_leader(
             lambda: find_profile(stored, budget, recipe.latency, net, upcast(example), progress)
@@ -273,10 +276,10 @@ def _task(
     return task, test
 
 
-def _tried_timing(model: nn.Module, example: Inputs, recipe: Recipe) -> float:
+def _tried_timing(model: nn.Module, task: Task, example: Inputs, recipe: Recipe) -> float:
     """The seconds that timing the original takes at the end."""
     started = time.perf_counter()
-    one_pass = prepare(model, example, recipe.latency)
+    one_pass = prepare(model, example, recipe.latency, task.copy)
     prepared = time.perf_counter()
     with torch.no_grad():
         seconds = milliseconds(one_pass, recipe.latency) / 1000

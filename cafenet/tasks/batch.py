@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, islice
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -135,6 +136,17 @@ def _dealt(batches: list[Batch], generator: torch.Generator) -> Iterator[Batch]:
     whole = joined(batches)
     for rows in torch.randperm(sum(sizes), generator=generator).split(sizes):
         yield map_tensors(lambda each: each[rows], whole)  # noqa: B023
+
+
+def pieces(batch: Batch, size: int | None) -> list[Batch]:
+    """Of about so many examples, if it can be split. None has one alone, which `squeeze` hides."""
+    is_whole = size is None or not is_mixable([batch] if torch.is_tensor(batch) else batch)
+    count = 0 if is_whole else len(tensors_in(batch)[0])
+    if not size or (parts := min(-(-count // size), count // 2)) < 2:
+        return [batch]
+    return [
+        map_tensors(itemgetter(rows), batch) for rows in torch.arange(count).tensor_split(parts)
+    ]
 
 
 def joined(trees: Sequence[Any]) -> Any:

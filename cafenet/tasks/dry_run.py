@@ -24,10 +24,12 @@ from cafenet.tasks.batch import (
     is_finite,
     labels_of,
     may_be_void,
+    pieces,
     upcast,
 )
 from cafenet.tasks.calls import Caller, guarded, past_own_loss
 from cafenet.tasks.data_file import UserData
+from cafenet.tasks.footprint import examples_at_once
 from cafenet.tasks.loader import Loader, is_past
 from cafenet.tasks.metric_checks import Ranks, check_evaluate, check_finite, is_higher_better
 from cafenet.tasks.metrics import Evaluator
@@ -41,7 +43,7 @@ from cafenet.tasks.outputs import Outputs, arrays_in, class_dims, fitting_index
 from cafenet.tasks.task import Calibration, Task
 from cafenet.tasks.unlabelled import imitating_caller, lacks_labels
 from supernet.routes import routed
-from supernet.tensors import HALVES, Inputs, copied, named_tensors
+from supernet.tensors import HALVES, Inputs, aliased, copied, named_tensors
 from supernet.tracing.tracer import BATCH
 
 _BATCHES_TRIED_IN_A_HURRY = 4
@@ -81,7 +83,12 @@ def dry_run(
             "The ranks get different batches of `val`, so none would measure the whole set. Give "
             "it no DistributedSampler, or give evaluate=."
         )
-    own, first = working_copy(model, train.device), upcast(train.first)
+    first, piece = upcast(train.first), None
+    # The user's loss may couple the examples, and `evaluate` and other ranks may write to weights.
+    is_by_example = given.loss is None or type(given.loss).__module__ == nn.MSELoss.__module__
+    if is_by_example and not (trains or given.batch_loss or given.evaluate or ranks.size > 1):
+        piece = examples_at_once(working_copy(model, train.device, shares=True), first)
+    own, first = working_copy(model, train.device, shares=bool(piece)), pieces(first, piece)[0]
     for parameter in own.parameters():
         parameter.requires_grad_(parameter.is_floating_point())
     if not (given.loss or given.batch_loss) and lacks_labels(own, first):
@@ -90,16 +97,16 @@ def dry_run(
                 "`train` has no labels, and from new weights there is no original whose outputs "
                 "could stand in. Give labels or batch_loss=, or call `shrink` on a trained model."
             )
-        caller = imitating_caller(copied(own), first, trains, kind)
+        caller = imitating_caller((aliased if piece else copied)(own), first, trains, kind)
     elif kind != "auto":
         raise InputError("With labels or a loss, shrink.outputs would go unused. Leave it unset.")
     else:
         batch_loss = given.batch_loss and past_own_loss(given.batch_loss, own, first)
         caller = Caller(given.loss and guarded(given.loss), batch_loss)
-        caller = fitted_caller(caller, own, _with_labels(train), trains)
+        caller = fitted_caller(caller, own, pieces(_with_labels(train), piece)[0], trains)
     caller = replace(caller, augments=_augments(caller, caller.outputs.eval_mode(own), first))
-    example = caller.inputs(own, first)
-    _check_batch_dimension(example, labels_of(first))
+    example = caller.inputs(own, upcast(train.first))
+    _check_batch_dimension(example, labels_of(train.first))
     count = math.ceil((calibration_examples or 1) / example.batch_size())
     calibration = Calibration(train, count, seed, seconds and time.perf_counter() + seconds)
     caller, loss = _tried_on_more(caller, own, calibration)
@@ -117,12 +124,12 @@ def dry_run(
     task = Task(
         train, own, caller, evaluator, calibration, _is_sharded(train, ranks), seconds, loss
     )
-    task = replace(task, dtype=_half_dtype(model))
+    task = replace(task, dtype=_half_dtype(model), piece=piece)
     _warn_of_order(task)
     if trains:
         _check_training(task, ranks)
     if is_trained or task.has_own_metric:
-        task, metric = _timed_metric(task, working_copy(model, train.device, widened=False))
+        task, metric = _timed_metric(task, working_copy(model, train.device, False, bool(piece)))
         metric = ranks.gathered(metric)[0]
         if is_trained:
             check_finite(task, metric)
@@ -172,9 +179,11 @@ def _timed_metric(task: Task, model: nn.Module) -> tuple[Task, float]:
     return replace(task, evaluation_seconds=(seconds, rest)), metric
 
 
-def working_copy(model: nn.Module, device: torch.device, widened: bool = True) -> nn.Module:
+def working_copy(
+    model: nn.Module, device: torch.device, widened: bool = True, shares: bool = False
+) -> nn.Module:
     """A copy to run at will: even a forward pass may change weights, as `max_norm` does."""
-    own = copied(model).to(device)
+    own = (aliased if shares else copied)(model).to(device)
     return own.float() if widened and _half_dtype(own) else own
 
 

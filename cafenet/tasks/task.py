@@ -13,14 +13,14 @@ from torch import nn
 from cafenet.hashing import digest
 from cafenet.seeding import derive_seed, seeded
 from cafenet.tasks.agreement import projection
-from cafenet.tasks.batch import Batch, Forward, Model, Shard, cloned, mixed, upcast
+from cafenet.tasks.batch import Batch, Forward, Model, Shard, cloned, mixed, pieces, upcast
 from cafenet.tasks.calls import Caller
 from cafenet.tasks.loader import Loader, are_sorted, is_past
 from cafenet.tasks.metrics import Evaluator, mean_loss
 from cafenet.tasks.outputs import Outputs
 from supernet.pruning.importance import Probe
 from supernet.statistics import recalibrate
-from supernet.tensors import Inputs, copied, tensors_in, throwaway
+from supernet.tensors import Inputs, aliased, copied, tensors_in, throwaway
 
 LEAST_CHECKED = 2
 MOST_CHECKED = 16
@@ -81,6 +81,12 @@ class Task:
     higher_is_better: bool = True
     dtype: torch.dtype | None = None
     """The original's, if it has 16 bits. `model` and the training batches have 32."""
+    piece: int | None = None
+    """Where nothing writes to the weights: the most examples of one pass with gradients."""
+
+    def copy(self, model: nn.Module) -> nn.Module:
+        """To be run, and not trained."""
+        return aliased(model) if self.piece else copied(model)
 
     @property
     def val(self) -> Loader:
@@ -207,7 +213,7 @@ class Task:
         """Of the loss; or of a random projection of the outputs, which has a gradient anywhere."""
 
         def probed(number: int, model: nn.Module) -> torch.Tensor:
-            model, batch = self.eval_mode(model), self.calibration[number]
+            model, batch = self.eval_mode(model), self.pieces[number]
             with seeded(number):
                 if not self.outputs.has_labels:
                     return projection(self.caller.result(model, batch), batch, self.outputs)
@@ -224,8 +230,13 @@ class Task:
             recalibrate(model, inputs, self.eval_mode)
 
     @cached_property
+    def pieces(self) -> list[Batch]:
+        """The calibration batches, with large ones split."""
+        return [piece for batch in self.calibration for piece in pieces(batch, self.piece)]
+
+    @cached_property
     def _calibration_sizes(self) -> list[int]:
-        return [self.inputs(self.model, batch).batch_size() for batch in self.calibration]
+        return [self.inputs(self.model, batch).batch_size() for batch in self.pieces]
 
     # Training
 
