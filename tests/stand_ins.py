@@ -36,6 +36,23 @@ def stand_in_for_sst2(monkeypatch):
     return model
 
 
+def llama():
+    sizes = {"hidden_size": 16, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=len(WORDS), num_hidden_layers=2, **sizes)
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def chat_model(folder):
+    vocabulary = {word: at for at, word in enumerate([*WORDS[:7], "<"])}
+    tokenizer = transformers.BertTokenizer(
+        vocabulary, model_input_names=["input_ids", "attention_mask"]
+    )
+    tokenizer.chat_template = "bad good < {{ messages[0].content }}"
+    tokenizer.save_pretrained(folder)
+    llama().save_pretrained(folder)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
 def write_masks(*splits):
     for number, pixels in enumerate(stripe_images(4)[0]):
         mask = np.where(pixels[..., 0] > 120, 3, 7).astype(np.uint8)

@@ -15,13 +15,20 @@ import pytest
 import sentence_transformers
 import timm
 import torch
+import transformers
 from PIL import Image
 from torch import nn
 from torch.testing import assert_close
 
 import cafenet
 from experiments.recipe_reference import PAGE, reference
-from tests.stand_ins import sentence_transformer, stand_in_for_sst2, write_masks, write_squares
+from tests.stand_ins import (
+    chat_model,
+    sentence_transformer,
+    stand_in_for_sst2,
+    write_masks,
+    write_squares,
+)
 from tests.support import ROOT, blobs, mlp, stripe_images
 
 
@@ -51,7 +58,7 @@ def test_the_guide_for_images(cli, capsys, monkeypatch):
 def test_the_guide_for_hugging_face(capsys, monkeypatch):
     stand_in_for_sst2(monkeypatch)
     names = {}
-    for block in blocks("hugging-face.md", "python"):
+    for block in blocks("hugging-face.md", "python")[:-1]:
         exec(block, names)
     printed = capsys.readouterr().out
     before = re.search(r"^small +([\d.]+)%", printed, re.MULTILINE)[1]
@@ -60,6 +67,14 @@ def test_the_guide_for_hugging_face(capsys, monkeypatch):
     assert names["small"].num_parameters() == names["result"].small.params
     assert names["result"].small.params < names["result"].original.params
     assert names["plain"].num_parameters() == names["fitted"].small.params
+
+
+def test_the_guide_for_a_chat_model(capsys):
+    chat_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    Path("prompts.txt").write_text("good\nbad\nvery good\nvery bad\nbad good\nvery very")
+    names = {"Path": Path, "cafenet": cafenet, "AutoTokenizer": transformers.AutoTokenizer}
+    exec(blocks("hugging-face.md", "python")[-1], names)
+    assert re.search(r"perplexity.*^prompt +'bad good", capsys.readouterr().out, re.S | re.M)
 
 
 def test_the_commands_for_hugging_face(cli, monkeypatch):

@@ -30,6 +30,8 @@ _WITHOUT_TRAINING = "without_training."
 _KEPT_BY_A_MILD_CUT = 0.5
 _KEPT_BY_A_DEEP_CUT = 0.25
 _LEAST_CUT = 0.1
+# An embedding of so few rows tells segments apart, and is no vocabulary.
+_MOST_TOKEN_TYPES = 2
 _LOWEST_RATE_BY_FAN_IN = 5e-5
 _HIGHEST_RATE_BY_FAN_IN = 2e-3
 
@@ -43,7 +45,7 @@ def choose_preset(net: Supernet, task: Task) -> tuple[str, str]:
     if share > 0.5:
         return "convnet", f"convolutions carry {share:.0%} of the FLOPs"
     reason = f"matrix products carry {1 - share:.0%} of the FLOPs"
-    if _predicts_tokens(net.model, task):
+    if predicts_tokens(net.model, task):
         return "language-model", f"{reason}, and the model predicts tokens"
     return "transformer", reason
 
@@ -105,15 +107,15 @@ def peak_rate(rate: float | str, original: nn.Module, kept: float) -> float:
 
 
 @torch.no_grad()
-def _predicts_tokens(model: nn.Module, task: Task) -> bool:
+def predicts_tokens(model: nn.Module, task: Task) -> bool:
     """Whether it has, at each position, as many classes as one of its embeddings has rows."""
     sizes = {each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)}
     if not sizes or (dim := task.outputs.class_dim) is None:
         return False
-    logits = task.outputs.prediction(
-        task.forward(task.eval_mode(model), task.calibration[0]).outputs
-    )
-    return logits.ndim > 2 and logits.shape[dim] in sizes
+    logits = task.outputs.prediction(task.forward(task.eval_mode(model), task.pieces[0]).outputs)
+    return logits.ndim > 2 and logits.shape[dim] in {
+        each for each in sizes if each > _MOST_TOKEN_TYPES
+    }
 
 
 def checked_optimizer(factory: OptimizerFactory, model: nn.Module) -> dict[str, str]:

@@ -16,6 +16,7 @@ from cafenet.engine.latency import (
 )
 from cafenet.methods.budgets import summary_of
 from cafenet.methods.context import Context, timing_seconds
+from cafenet.methods.presets import predicts_tokens
 from cafenet.recipes.schema import Target
 from cafenet.runs.card import ModelCard, input_shape
 from cafenet.runs.folder import CANDIDATES, METRICS, REPORT, RESULT, RunFolder, search_home
@@ -57,7 +58,10 @@ def latencies(
     target = _target(context, profile)
 
     def timed() -> list[float]:
-        passes = [prepare(each.model, each.example(context), target) for each in networks.values()]
+        passes = [
+            prepare(each.model, each.example(context), target, context.task.copy)
+            for each in networks.values()
+        ]
         return time_in_turn(passes, target, timing_seconds(bool(profile)))
 
     return dict(zip(networks, context.runtime.ranks.from_leader(timed), strict=True))
@@ -83,7 +87,8 @@ def compare(
     if local:
         costs["latency"] = local.base_ms * times["searched"] / times["base"]
     limits, is_shrunk = constraints.limits if recipe.budget else {}, context.command == "shrink"
-    images = context.sources.images
+    images, is_plain = context.sources.images, {*context.sources.own.functions()} <= {"optimizer"}
+    is_plain &= not task.evaluator.is_agreement
     measured = {role: each.measurement(context) for role, each in networks.items()}
     return Comparison(
         base=measured["base"],
@@ -94,6 +99,7 @@ def compare(
         metric="metric" if task.metric_name == "<lambda>" else task.metric_name,
         is_accuracy=task.is_accuracy,
         is_agreement=task.evaluator.is_agreement,
+        is_token_loss=is_plain and predicts_tokens(context.net.model, task),
         higher_is_better=task.higher_is_better,
         has_test_set=context.test is not None or not is_shrunk,
         test_examples=len(images.data.test) if images and context.test is None else None,

@@ -1,6 +1,7 @@
 """`shrink`: prune a trained model to a budget or within a drop, and measure what comes out."""
 
 import math
+import time
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from cafenet.engine.writer import RunWriter
 from cafenet.methods.budgets import timing_log
 from cafenet.methods.context import Context
 from cafenet.methods.fine_tuning import FineTuner, ToBudget
+from cafenet.methods.generation import Prompts
 from cafenet.methods.loop import Record, descend
 from cafenet.methods.max_drop import WithinDrop
 from cafenet.methods.presets import kept_share, saliency_weights, stage_count
@@ -23,7 +25,7 @@ from cafenet.methods.results import Network, add_result, compare, latencies, sav
 from cafenet.methods.safeguards import checking_seconds, has_collapsed, has_improved
 from cafenet.recipes.schema import OWN_LOADERS
 from cafenet.runs.folder import WIDTHS, network_name
-from cafenet.runs.result import Comparison, CurvePoint, ResultFile, Scores, read_result
+from cafenet.runs.result import MUTE, Comparison, CurvePoint, ResultFile, Scores, read_result
 from cafenet.tasks.dry_run import working_copy
 from flops.constraints import Constraints
 from search.stages import Stage, geometric_stages
@@ -57,6 +59,8 @@ class Shrinker:
     def run(self) -> tuple[ResultFile, dict[str, Network]]:
         """And the networks, by the names of their files."""
         context, settings, budgets = self.context, self.context.recipe.shrink, self.context.sizes
+        started, self._prompts = time.perf_counter(), Prompts.of(context.task)
+        self._generating_seconds = time.perf_counter() - started
         # Each network gets no more, even where a pause has left more.
         count = len(budgets) * (1 + context.baseline)
         self._seconds = context.deadline and context.deadline.left() / count
@@ -198,7 +202,7 @@ class Shrinker:
         if not (self.context.deadline and self._seconds):
             return None
         in_model, besides = self.context.task.evaluation_seconds
-        in_model += self._checking_seconds
+        in_model += self._checking_seconds + self._generating_seconds
         seconds = min(self._seconds, self.context.deadline.left())
         return Countdown(seconds - in_model * kept**_TIME_BY_FLOPS - besides)
 
@@ -228,6 +232,10 @@ class Shrinker:
         metric = self._metric(net, model) if metric is None else metric
         if not math.isfinite(metric):
             warnings.warn(f"The metric of the {file} network is {metric}.", stacklevel=4)
+        if self._prompts:
+            generations, is_mute = self._prompts.compared(model)
+            collapsed = facts["collapsed"] or is_mute
+            facts = facts | {"generations": generations, "is_mute": is_mute, "collapsed": collapsed}
         _forget_cached_loss(model, context.sources.model)
         network = self._network(model, net.widest, metric)
         save_network(context, file, network)
@@ -289,7 +297,9 @@ def _warn(result: Comparison) -> None:
             for name, share in result.budget_used.items()
             if share > 1
         ]
-    if result.collapsed:
+    if result.is_mute:
+        problems.append(MUTE)
+    elif result.collapsed:
         problems.append(
             "The small model has collapsed: its loss hardly depends on its inputs. Raise the "
             "budget, or train for longer."

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import NormalDist, fmean
 from typing import NamedTuple
 
-from cafenet.runs.result import Comparison, Measurement, ResultFile, ScoreKey
+from cafenet.runs.result import MUTE, Comparison, Measurement, ResultFile, ScoreKey
 from flops.budget import format_costs, format_count
 
 Table = list[list[str]]
@@ -52,6 +52,9 @@ def comparison_table(result: Comparison) -> Table:
     columns = {"": [label(result, role) for role in networks]}
     for key, title in _score_titles(result).items():
         columns[title] = [_format_scores(result, key, each) for each in networks.values()]
+    if result.is_token_loss and all(each.scores(result.judged_by) for each in networks.values()):
+        means = (fmean(each.scores(result.judged_by)) for each in networks.values())
+        columns["perplexity"] = [f"{math.exp(min(abs(each), 700)):.4g}" for each in means]
     columns["FLOPs"] = [format_count(each.flops) for each in networks.values()]
     columns["parameters"] = [format_count(each.params) for each in networks.values()]
     columns["latency"] = [format_costs({"latency": result.latency_ms[role]}) for role in networks]
@@ -99,6 +102,11 @@ def cut_table(result: Comparison) -> Table:
     return [["layer", *(label(result, role) for role in result.networks), ""], *rows]
 
 
+def generations_table(result: Comparison) -> Table:
+    rows = [[each.prompt, each.original, each.small] for each in result.generations]
+    return [["prompt", "original", "small"], *rows]
+
+
 def variables_left(result: Comparison) -> list[str]:
     """All but the widths inside the blocks that the small network dropped."""
     return [name for name in result.base.widths if not _is_dropped(result, result.searched, name)]
@@ -123,7 +131,9 @@ def verdict(result: Comparison) -> str:
 
 def _failures(result: Comparison) -> list[str]:
     sentences = []
-    if result.collapsed:
+    if result.is_mute:
+        sentences.append(MUTE)
+    elif result.collapsed:
         sentences.append(
             "The result has collapsed: on the training data, it does no better than a model that "
             "has learnt nothing. Give it a larger budget or more training."
@@ -252,6 +262,10 @@ def _deviation(scores: list[float]) -> float:
 
 def as_text(result: ResultFile) -> str:
     parts = [_aligned(sizes_table(result)), verdict(result)]
+    parts += [
+        f"prompt     {each.prompt!r}\noriginal   {each.original!r}\nsmall      {each.small!r}"
+        for each in result.generations
+    ]
     parts += [_aligned(table) for table in _details(result).values()]
     for name, other in _later(result).items():
         parts += [f"{name}:", _aligned(comparison_table(other)), verdict(other)]
@@ -263,7 +277,8 @@ def as_html(result: ResultFile) -> str:
         return f"{_html_table(table)}<p>{html.escape(verdict(each))}</p>"
 
     parts = [compared(result, sizes_table(result))]
-    for title, table in _details(result).items():
+    written = {"What it writes": generations_table(result)} if result.generations else {}
+    for title, table in (written | _details(result)).items():
         parts.append(f"<details><summary>{title}</summary>{_html_table(table)}</details>")
     for name, other in _later(result).items():
         parts.append(f"<h4>{html.escape(name)}</h4>{compared(other, comparison_table(other))}")

@@ -10,6 +10,10 @@ from cafenet.runs.folder import RESULT, RunFolder, network_name
 
 ScoreKey = Literal["val_metric", "test_accuracy", "test_metric", "test_loss"]
 Stop = Literal["budget", "max_drop", "time_limit", "narrowest"]
+MUTE = (
+    "The small model has collapsed: what it generates is empty, or repeats itself. Raise the "
+    "budget, or give data like that which it is to write, such as a chat model's own answers."
+)
 
 
 class _Record(BaseModel):
@@ -55,6 +59,14 @@ class CurvePoint(_Record):
     metric: float
 
 
+class Generation(_Record):
+    """The end of a prompt, and what follows it."""
+
+    prompt: str
+    original: str
+    small: str
+
+
 class Comparison(_Record):
     """One small network beside the original, and beside the uniform one of its cost."""
 
@@ -75,6 +87,8 @@ class Comparison(_Record):
     """The share of right examples in percent, whose noise follows from their number."""
     is_agreement: bool = False
     """With the original, for want of labels."""
+    is_token_loss: bool = False
+    """It is minus the cross-entropy of tokens, which has a perplexity."""
     higher_is_better: bool = True
     has_test_set: bool = False
     """Without one, the networks are judged by `val_metric`."""
@@ -94,6 +108,9 @@ class Comparison(_Record):
     preset: str | None = None
     collapsed: bool = False
     """On training data, the small network does no better than one that has learnt nothing."""
+    generations: list[Generation] = []
+    is_mute: bool = False
+    """Its generations are empty or repeat themselves. That is a collapse too."""
     training_discarded: bool = False
     """Training made the small network worse, so it has the weights from before."""
 
