@@ -42,7 +42,7 @@ class Outcome:
         assert self.err.count("Error: ") == 1, self.err
         assert "Training" not in self.err
         for cause in causes:
-            assert str(cause) in self.err
+            assert str(cause) in self.err, self.err
         return True
 
 

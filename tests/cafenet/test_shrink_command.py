@@ -146,7 +146,7 @@ def test_a_run_keeps_its_new_classifier_and_how_it_read_its_images(
     assert cli(*of_other_classes, *at_first).status == 0
     monkeypatch.delattr("cafenet.methods.sources.fit_on_features")
     assert "is finished" in cli(*of_other_classes).err
-    assert cli(*of_other_classes, "--set=shrink.batch_size=16").refuses("the data")
+    assert cli(*of_other_classes, "--set=shrink.batch_size=16").refuses("there: 12; here: 16")
 
 
 def test_the_fit_of_a_new_classifier_counts_towards_the_time_limit(

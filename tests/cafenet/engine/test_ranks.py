@@ -16,13 +16,14 @@ from experiments.kills import outcome_of
 from tests.support import ROOT, TINY, mlp, read_json, torchrun
 
 SCRIPT = Path(__file__).with_name("on_two_ranks.py")
+ALWAYS_MIN_MIN = "--set=supernet.min_min_share=1"
 BRIEF = ("--set=search.population=3", "--set=search.generations=1")
 
 
 def test_two_ranks(cli, stripes):
     cells = ["cells", str(TINY), "--model=nasnet@n=1,p=48", f"--data={stripes}", *BRIEF]
     commands = {
-        "run": ["run", str(TINY), f"--data={stripes}", "--out=run"],
+        "run": ["run", str(TINY), f"--data={stripes}", "--out=run", ALWAYS_MIN_MIN],
         "cells": [*cells, "--out=cells"],
         "search": ["search", "further", "--budget=30%", *BRIEF],
         "retrain": ["retrain", "further"],
