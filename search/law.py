@@ -74,8 +74,7 @@ class Law:
     ) -> "Law":
         """By least squares, with no slope below 0.
 
-        A supernet undervalues what it rarely trains, so each slope then moves towards the mean of
-        its kind, which has the weight `prior`.
+        Each slope then moves towards the mean of its kind, which has the weight `prior`.
         """
         if not scores:
             return replace(self, slopes=[0.0] * len(self.choices))

@@ -110,12 +110,11 @@ def peak_rate(rate: float | str, original: nn.Module, kept: float) -> float:
 def predicts_tokens(model: nn.Module, task: Task) -> bool:
     """Whether it has, at each position, as many classes as one of its embeddings has rows."""
     sizes = {each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)}
+    sizes = {size for size in sizes if size > _MOST_TOKEN_TYPES}
     if not sizes or (dim := task.outputs.class_dim) is None:
         return False
     logits = task.outputs.prediction(task.forward(task.eval_mode(model), task.pieces[0]).outputs)
-    return logits.ndim > 2 and logits.shape[dim] in {
-        each for each in sizes if each > _MOST_TOKEN_TYPES
-    }
+    return logits.ndim > 2 and logits.shape[dim] in sizes
 
 
 def checked_optimizer(factory: OptimizerFactory, model: nn.Module) -> dict[str, str]:

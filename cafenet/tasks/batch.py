@@ -135,14 +135,15 @@ def _dealt(batches: list[Batch], generator: torch.Generator) -> Iterator[Batch]:
     sizes = [len(tensors_in(each)[0]) for each in batches]
     whole = joined(batches)
     for rows in torch.randperm(sum(sizes), generator=generator).split(sizes):
-        yield map_tensors(lambda each: each[rows], whole)  # noqa: B023
+        yield map_tensors(itemgetter(rows), whole)
 
 
 def pieces(batch: Batch, size: int | None) -> list[Batch]:
     """Of about so many examples, if it can be split. None has one alone, which `squeeze` hides."""
-    is_whole = size is None or not is_mixable([batch] if torch.is_tensor(batch) else batch)
-    count = 0 if is_whole else len(tensors_in(batch)[0])
-    if not size or (parts := min(-(-count // size), count // 2)) < 2:
+    if not size or not is_mixable([batch] if torch.is_tensor(batch) else batch):
+        return [batch]
+    count = len(tensors_in(batch)[0])
+    if (parts := min(-(-count // size), count // 2)) < 2:
         return [batch]
     return [
         map_tensors(itemgetter(rows), batch) for rows in torch.arange(count).tensor_split(parts)

@@ -55,7 +55,7 @@ def refit(
     with wide.resolution.applied(narrow.widest):
         calls, input_dims = _calls(wide.model, cut, _distinct(probes, counted), dropped)
         links, readers = wide.found.links, [reader for _, reader in calls]
-        sweeps = Sweep(wide.model, links), Sweep(narrow.model, links)
+        of_wide, of_narrow = Sweep(wide.model, links), Sweep(narrow.model, links)
         waves = _waves(narrow.model, input_dims, passes, links)
         for number, wave in enumerate(waves):
             # A head runs on each level of a pyramid, so a pass ends only after the last call.
@@ -64,16 +64,13 @@ def refit(
             fit = _Wave(
                 wide.model, narrow.model, narrow.width.layout, cut, wave, later, len(probes)
             )
-            read_later = sweeps[0].without(list(chain(*waves[number + 1 :])))
-            changed_later = sweeps[1].without({module for module, _ in calls[places[0] :]})
-            # A block without a reader has no known place, and may lie behind what changes.
-            earlier = sweeps[1].without({module for module, _ in calls[: places[0]]})
-            done = [each for each in changed_later if each not in earlier]
+            wide_done = of_wide.without(list(chain(*waves[number + 1 :]))) if waves[1:] else []
+            not_behind = of_narrow.without({module for module, _ in calls[places[0] :]})
+            not_before = of_narrow.without({module for module, _ in calls[: places[0]]})
+            # A block without a reader is in both, and may lie behind what changes.
+            narrow_done = [each for each in not_behind if each not in not_before]
             for batch, probe in enumerate(probes):
-                with (
-                    sweeps[0].resumed(batch, read_later if waves[1:] else []),
-                    sweeps[1].resumed(batch, done),
-                ):
+                with of_wide.resumed(batch, wide_done), of_narrow.resumed(batch, narrow_done):
                     fit.add(probe, counted[batch], Decisions(wide.found.deciding_weights))
             fit.solve()
         refit_norms(wide.model, narrow.model, cut, probes, counted)
