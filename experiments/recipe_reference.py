@@ -41,7 +41,8 @@ def _lines() -> Iterator[str]:
     own = {f"shrink.{name}": field for name, field in SECTIONS["shrink"].model_fields.items()}
     names = [name for name in get_args(own["shrink.preset"].annotation) if name != "auto"]
     presets = {name: read_preset(name) for name in names}
-    of_presets = [key for key in own if any(key in each for each in presets.values())]
+    untrained = [read_preset(name, trains=False) for name in names]
+    of_presets = [key for key in own if any(key in each for each in untrained)]
     of_presets.remove("shrink.preset")
     yield from _table("Settings of `shrink`", own, of_presets)
     defaults = (
@@ -54,10 +55,10 @@ def _lines() -> Iterator[str]:
         *("", "## Presets", "", f"| key | {' | '.join(f'`{name}`' for name in names)} |"),
         "| --- " * (1 + len(names)) + "|",
     )
-    untrained = [read_preset(name, trains=False) for name in names]
     for key in of_presets:
         values, without = (
-            [each.get(key) for each in case] for case in (presets.values(), untrained)
+            [each.get(key, own[key].default) for each in case]
+            for case in (presets.values(), untrained)
         )
         yield f"| `{key}` | {' | '.join(map(_shown, values))} |"
         if without != values:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 
@@ -21,6 +22,15 @@ def has_float64(device: torch.device) -> bool:
 def in_float64(tensor: torch.Tensor) -> torch.Tensor:
     """On its own device, if that has the type."""
     return (tensor if has_float64(tensor.device) else tensor.cpu()).double()
+
+
+def free_bytes(device: torch.device) -> int:
+    """That this process can still get. On the host, other processes can give way."""
+    if device.type != "cuda":
+        whole = psutil.virtual_memory().total + psutil.swap_memory().total
+        return whole - psutil.Process().memory_info().rss
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def takes_strides(device: torch.device) -> bool:

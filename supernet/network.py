@@ -26,7 +26,7 @@ from supernet.pruning.importance import Probe, measure_importance
 from supernet.recording import Ids
 from supernet.space import SearchSpace
 from supernet.statistics import recalibrate
-from supernet.tensors import Inputs, copied, device_of, map_tensors, tensors_in
+from supernet.tensors import Inputs, aliased, copied, device_of, map_tensors, tensors_in
 from supernet.tracing.variables import find_variables
 from supernet.variables import DIMENSIONS, MAX_OFFSET, MAX_WIDEN, Variable
 
@@ -51,6 +51,7 @@ class Supernet(nn.Module):
         within_heads: Where written-out attention infers a head's size, cut the channels within
             all heads, and not their number. So it is where "heads" is no dimension.
         least_align: `align` halves no further than this. A GPU is slow at widths below steps of 8.
+        shares: Use the memory of `model`'s matrices, in a supernet that is only run and cut.
     """
 
     def __init__(
@@ -68,6 +69,7 @@ class Supernet(nn.Module):
         frozen: Mapping[str, str] | None = None,
         within_heads: bool = False,
         least_align: int = 1,
+        shares: bool = False,
     ) -> None:
         super().__init__()
         freeze, dimensions = (
@@ -90,7 +92,10 @@ class Supernet(nn.Module):
         self.found, self.frozen, self.cost_models = found, dict(found.frozen), dict(found.costs)
         self.within_heads = within_heads
         counts = [group.max_width // group.unit for group in found.groups if not group.values]
-        self._adopt(*widen_model(model, found.layout, counts), found.groups)
+        if shares and widen == 1:
+            self._adopt(aliased(model), found.layout, found.groups)
+        else:
+            self._adopt(*widen_model(model, found.layout, counts), found.groups)
         self.adopt_bins(self.space().binned(bin_size, self.cost_models["flops"].sensitivities))
 
     @property

@@ -12,6 +12,7 @@ from torch import nn
 
 from supernet.closures import ModelCopier
 from supernet.devices import has_float64, pack_recurrence, takes_strides
+from supernet.widened import Widened
 
 _SCALARS = (int, float, str, type(None))
 # Pinned memory is never handed back, so a whole data set must not pass through it.
@@ -163,14 +164,17 @@ def throwaway(model: nn.Module) -> nn.Module:
     return copied(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
-def aliased(model: Model) -> Model:
-    """A copy whose matrices use the model's memory. They may be moved, but not written to."""
-    matrices = (
-        each for each in model.parameters() if type(each) is nn.Parameter and each.ndim == 2
-    )
-    return copied(
-        model, {id(each): nn.Parameter(each.detach(), each.requires_grad) for each in matrices}
-    )
+def aliased(model: Model, change: Change = lambda matrix: matrix) -> Model:
+    """A copy whose matrices use the model's memory, or are what `change` makes of that.
+
+    They may be moved, but not written to.
+    """
+    matrices = {
+        id(each): nn.Parameter(change(each.detach()), each.requires_grad)
+        for each in model.parameters()
+        if type(each) in (nn.Parameter, Widened) and each.ndim == 2
+    }
+    return copied(model, matrices)
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -18,7 +18,7 @@ from cafenet.errors import as_input_error
 from cafenet.progress import Progress
 from cafenet.seeding import seeded
 from supernet.devices import takes_strides
-from supernet.tensors import Inputs, copied, tensors_in
+from supernet.tensors import Inputs, aliased, copied, tensors_in
 
 # A loss near zero is the exponential of a margin, and so changes by a tenth from rounding alone.
 _MOST_LOSS_ERROR = 0.25
@@ -57,10 +57,13 @@ class Hardware:
         layout = torch.channels_last if takes_strides(device) else torch.contiguous_format
         return cls(device, bf16, layout, device.type in GRAPHS, precision == "auto")
 
-    def suited_to(self, model: nn.Module, example: Inputs, loss: _Loss | None = None) -> "Hardware":
+    def suited_to(
+        self, model: nn.Module, example: Inputs, loss: _Loss | None = None, shares: bool = False
+    ) -> "Hardware":
         """The fastest setting that the model runs in, and that does it no harm.
 
-        `view` can fail on channels-last tensors, and bf16 has only three digits.
+        `view` can fail on channels-last tensors, and bf16 has only three digits. A model that
+        `shares` its matrices is never trained, so it is tried without a copy or a gradient.
         """
         is_too_coarse = self.is_precision_free and _needs_more_digits(example)
         fastest = replace(self, bf16=self.bf16 and not is_too_coarse)
@@ -70,7 +73,7 @@ class Hardware:
         builds_slowly = self.device.type == "cuda" and any(map(is_depthwise, model.modules()))
         options = [fastest, plain] if has_images and not builds_slowly else [plain]
         options += [replace(option, bf16=False) for option in options if fastest.bf16]
-        tried = (option._tried(model, example, loss) for option in options)
+        tried = (option._tried(model, example, loss, shares) for option in options)
         return next(filter(None, tried), options[-1])
 
     def as_current(self) -> AbstractContextManager[Any]:
@@ -92,10 +95,12 @@ class Hardware:
         """Matrix products keep their fp32 tensors, but may round their factors to bf16.
 
         On a CPU that also takes them from MKL to oneDNN, which is three times as fast on AMD's.
+        On CUDA they round to TF32.
         """
         with ExitStack() as undo:
-            if self.bf16 and self.device.type == "cpu":
+            if self.bf16 and self.device.type in ("cpu", "cuda"):
                 undo.enter_context(_medium_matmul_precision())
+            if self.bf16 and self.device.type == "cpu":
                 undo.enter_context(ShortAttentionUnfused())
             yield
 
@@ -119,7 +124,9 @@ class Hardware:
         layout = ", channels-last" if self.memory_format == torch.channels_last else ""
         return f"{self.device}, {'bf16' if self.bf16 else 'fp32'}{layout}"
 
-    def _tried(self, model: nn.Module, example: Inputs, loss: _Loss | None) -> "Hardware | None":
+    def _tried(
+        self, model: nn.Module, example: Inputs, loss: _Loss | None, shares: bool
+    ) -> "Hardware | None":
         """None if a training step fails in this setting, or if bf16 changes its loss."""
 
         def placed_input(tensor: torch.Tensor) -> torch.Tensor:
@@ -129,12 +136,12 @@ class Hardware:
         def note_types(layer: nn.Module, inputs: Any, outputs: Any) -> None:
             types.update(each.dtype for each in tensors_in(outputs))
 
-        placed, types = self.place(copied(model)), set[torch.dtype]()
+        placed, types = self.place((aliased if shares else copied)(model)), set[torch.dtype]()
         for layer in placed.modules():
             if not isinstance(layer, torch.jit.ScriptModule):
                 layer.register_forward_hook(note_types)
         try:
-            with self.training(placed), without_dropout(placed), torch.enable_grad():
+            with self.training(placed), without_dropout(placed), torch.set_grad_enabled(not shares):
                 with seeded(0), self.autocast():
                     outputs = tensors_in(
                         loss(placed) if loss else example.map(placed_input).feed(placed)

@@ -169,7 +169,7 @@ class Trainer:
             is_wanted = all(norm.training for norm in norms)
         recalled = ((1 - (norm.momentum or 0)) ** (self.steps_done / 4) for norm in norms)
         if is_wanted and any(share > 0.01 for share in recalled):
-            self._task.recalibrate(model, _RECALIBRATION_BATCHES)
+            self._task.recalibrate(model, self._task.calibration[:_RECALIBRATION_BATCHES])
 
     @contextmanager
     def _training(self, model: nn.Module) -> Iterator[None]:

@@ -40,6 +40,7 @@ def traced(
     recipe: Recipe,
     manifest: Mapping[str, Any],
     more_inputs: Iterable[Inputs] = (),
+    shares: bool = False,
 ) -> Supernet:
     """What the run of that `manifest` began with frozen stays so."""
     space = recipe.space
@@ -57,6 +58,7 @@ def traced(
             more_inputs=more_inputs,
             frozen=manifest.get("frozen"),
             within_heads=manifest.get("within_heads", False),
+            shares=shares,
         )
 
 

@@ -73,7 +73,10 @@ def tried_hardware(task: Task, recipe: Recipe, runtime: Runtime) -> Hardware:
     # The distance from the original starts at 0, beside which any rounding would seem large.
     usual = 0 if task.outputs.has_labels else _USUAL_DISTANCE
     hardware = runtime.hardware.suited_to(
-        model, task.inputs(model, first), lambda placed: usual + task.forward(placed, first).loss
+        model,
+        task.inputs(model, first),
+        lambda placed: usual + task.forward(placed, first).loss,
+        task.shares,
     )
     if recipe.shrink.epochs:
         batch = min(

@@ -126,11 +126,9 @@ def open_context(
         recipe = _under_preset(settings, command)
         runtime = replace(runtime, hardware=tried_hardware(task, recipe, runtime))
         with progress.task("Tracing the model", 1):
-            start = working_copy(model, runtime.hardware.device, shares=bool(task.piece))
-            net = traced(start, upcast(example), recipe, request.manifest, task.all_calls())
-        if task.piece:
-            for name, parameter in net.model.named_parameters():
-                parameter.data = start.get_parameter(name).data
+            start = working_copy(model, runtime.hardware.device, shares=task.shares)
+            more = task.all_calls()
+            net = traced(start, upcast(example), recipe, request.manifest, more, task.shares)
         del start
         require_groups(net, recipe.model)
         # A module of the user's may hold other random weights on each rank.

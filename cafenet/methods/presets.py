@@ -29,6 +29,8 @@ _WITHOUT_TRAINING = "without_training."
 
 _KEPT_BY_A_MILD_CUT = 0.5
 _KEPT_BY_A_DEEP_CUT = 0.25
+_KEPT_BY_A_SEARCHED_CUT = 1 / 3
+_CANDIDATES = 6
 _LEAST_CUT = 0.1
 # An embedding of so few rows tells segments apart, and is no vocabulary.
 _MOST_TOKEN_TYPES = 2
@@ -64,10 +66,17 @@ def kept_share(net: Supernet, constraints: Constraints) -> float:
 
 
 def stage_count(settings: ShrinkSettings, kept: float) -> int:
-    """A further stage trains a larger model, so with training it pays only on a long way down."""
+    """A further stage takes as long again, so it pays only on a long way down."""
     if settings.stages != "auto":
         return settings.stages
-    return max(1 if settings.epochs else 2, round(math.log(kept, settings.stage_keeps)))
+    return max(settings.least_stages, round(math.log(kept, settings.stage_keeps)))
+
+
+def candidate_count(settings: ShrinkSettings, kept: float) -> int:
+    """Importance takes cuts as independent, which holds for mild ones."""
+    if settings.candidates != "auto":
+        return settings.candidates
+    return _CANDIDATES if kept < _KEPT_BY_A_SEARCHED_CUT else 0
 
 
 def saliency_weights(settings: ShrinkSettings, kept: float) -> dict[str, float]:

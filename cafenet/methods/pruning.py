@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from cafenet.engine.schedule import Countdown
 from cafenet.errors import TrainingDiverged
@@ -17,7 +18,7 @@ from search.stages import Stage
 from supernet.dimensions import Widths
 from supernet.layout import Cut
 from supernet.network import Supernet
-from supernet.pruning.importance import Probe
+from supernet.pruning.importance import Counted, Probe
 from supernet.pruning.refit import refit
 from supernet.pruning.saliency import Estimates, estimate_saliency
 from supernet.space import SearchSpace
@@ -50,13 +51,13 @@ class Pruning:
         with runtime.progress.task(title, 1), runtime.hardware.bf16_matmul():
             try:
                 probes, net = self.task.probes(), runtime.hardware.place(net)
-                self._estimates = estimate_saliency(net, self._in_time(probes), len(probes))
+                by_position = self.context.recipe.shrink.gates == "positions"
+                estimate = partial(estimate_saliency, net, by_position=by_position)
+                self._estimates = estimate(self._in_time(probes), len(probes))
                 if self._estimates.importance.is_flat:
                     # A model that fits its labels exactly has no gradient to judge by.
-                    probes = self.task.probes(of_outputs=True)[
-                        : len(self._estimates.importance.probes)
-                    ]
-                    self._estimates = estimate_saliency(net, probes)
+                    read = len(self._estimates.importance.probes)
+                    self._estimates = estimate(self.task.probes(of_outputs=True)[:read])
             except FloatingPointError as error:
                 advice = "Check the loss, or lower shrink.lr or supernet.lr."
                 raise TrainingDiverged(f"{error} {advice}") from error
@@ -78,16 +79,36 @@ class Pruning:
         return {"widths": dict(widths), **costs}
 
     def repair(self, wide: Supernet, narrow: Supernet, cut: Cut) -> None:
-        runtime, probes = self.context.runtime, self.task.probes()
-        if self.refit_passes:
-            with runtime.progress.task("Refitting", 1), runtime.hardware.bf16_matmul():
-                refit(wide, narrow, cut, probes, self._estimates, self.refit_passes)
-            if any(each.max_width < wide.widest[each.name] for each in narrow.resolution.variables):
-                self.task.recalibrate(narrow.model, len(self._estimates.importance.probes))
+        runtime = self.context.runtime
+        with runtime.progress.task("Refitting", 1):
+            self.refit(wide, narrow, cut, range(len(self.counted)))
         runtime.ranks.share(narrow)
 
+    @property
+    def counted(self) -> list[Counted]:
+        """Of each piece of the calibration batches that there was time to read."""
+        return self._estimates.importance.counted
+
+    def refit(self, wide: Supernet, narrow: Supernet, cut: Cut, pieces: Sequence[int]) -> None:
+        if not self.refit_passes:
+            return
+        probes = self.task.probes()
+        probes, counted = [probes[at] for at in pieces], [self.counted[at] for at in pieces]
+        with self.context.runtime.hardware.bf16_matmul():
+            refit(wide, narrow, cut, probes, counted, self.refit_passes)
+        if any(each.max_width < wide.widest[each.name] for each in narrow.resolution.variables):
+            self.task.recalibrate(narrow.model, [self.task.pieces[at] for at in pieces])
+
+    def greedy(self, space: SearchSpace, aim: Constraints, saliency: Saliency) -> Candidate:
+        limits, shapes = self.constraints.limits, self.context.config_shapes
+        # An early stage may fall as far as the last budget, unless the descent may end there.
+        may_stop = self.context.recipe.shrink.max_drop is not None
+        last = 1 if may_stop else min(limits[name] / each for name, each in aim.limits.items())
+        cut = shapes.cut if shapes else SearchSpace.cut
+        return space.ordered(cut(space, aim, saliency, _LEAST_USE * min(1, last)))
+
     def _in_time(self, probes: Sequence[Probe]) -> Iterator[Probe]:
-        # A refit in one wave takes about as long as a gradient, and in many up to twice as long.
+        # A refit in one wave takes about as long as a gradient, and in many about twice as long.
         of_refit = min(2, (self.refit_passes + 2) / 3) if self.refit_passes else 0
         deadline = None if self.seconds is None else Countdown(self.seconds / (1 + of_refit))
         for probe in probes:
@@ -96,20 +117,12 @@ class Pruning:
                 return
 
     def _widths(self, space: SearchSpace, stage: Stage) -> Widths:
-        limits, saliency = self.constraints.limits, self.saliency(space, stage)
-        shapes, may_stop = (
-            self.context.config_shapes,
-            self.context.recipe.shrink.max_drop is not None,
-        )
+        aim, saliency = self.constraints.within(stage.budget), self.saliency(space, stage)
 
         def cuts(aim: Constraints) -> list[Candidate]:
-            # An early stage may fall as far as the last budget, unless the descent may end there.
-            last = 1 if may_stop else min(limits[name] / each for name, each in aim.limits.items())
-            cut = shapes.cut if shapes else SearchSpace.cut
-            return [space.ordered(cut(space, aim, saliency, _LEAST_USE * min(1, last)))]
+            return [self.greedy(space, aim, saliency)]
 
-        aim = self.constraints.within(stage.budget)
-        if self.timing and stage.budget == limits:
+        if self.timing and stage.budget == self.constraints.limits:
             return space.named(fast_enough(cuts, aim, space, self.timing, 1)[0])
         return space.named(cuts(aim)[0])
 

@@ -20,14 +20,15 @@ _CLEAR_HARM = 0.1
 _LEAST_USE_OF_INPUTS = 0.05
 # Of a network's own loss. One that gains more from its inputs is not compared with the original.
 _CLEAR_USE_OF_INPUTS = 0.2
-_PASSES_OVER_A_BATCH = 4
+CHECKING_PASSES = 4 * LEAST_CHECKED
+"""The least that both checks take."""
 
 
-def checking_seconds(task: Task) -> float:
-    """The least that both checks take for a network as large as the original."""
+def pass_seconds(task: Task) -> float:
+    """Of the original over one batch."""
     started = time.perf_counter()
     task.eval_loss(task.model, task.calibration[:1])
-    return (time.perf_counter() - started) * LEAST_CHECKED * _PASSES_OVER_A_BATCH
+    return time.perf_counter() - started
 
 
 def has_improved(task: Task, start: nn.Module, trained: nn.Module) -> bool:

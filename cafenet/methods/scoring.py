@@ -136,7 +136,7 @@ class Scorer:
         task, settings = self._task, self._settings
         with torch.no_grad(), self._hardware.autocast(), self._subnet(widths, pattern) as model:
             if is_exhaustive := settings.scorer == "exhaustive":
-                task.recalibrate(model, settings.calibration_batches)
+                task.recalibrate(model, task.calibration[: settings.calibration_batches])
             # Otherwise, one pass gives both the statistics and the score.
             with nullcontext() if is_exhaustive else own_statistics(model, task.eval_mode):
                 yield model

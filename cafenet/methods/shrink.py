@@ -15,31 +15,37 @@ from cafenet.engine.schedule import Countdown
 from cafenet.engine.writer import RunWriter
 from cafenet.methods.budgets import timing_log
 from cafenet.methods.context import Context
+from cafenet.methods.cut_search import SearchedPruning
 from cafenet.methods.fine_tuning import FineTuner, ToBudget
 from cafenet.methods.generation import Prompts
 from cafenet.methods.loop import Record, descend
 from cafenet.methods.max_drop import WithinDrop
-from cafenet.methods.presets import kept_share, saliency_weights, stage_count
+from cafenet.methods.presets import candidate_count, kept_share, saliency_weights, stage_count
 from cafenet.methods.pruning import Pruning, UniformPruning
 from cafenet.methods.results import Network, add_result, compare, latencies, save_network
-from cafenet.methods.safeguards import checking_seconds, has_collapsed, has_improved
+from cafenet.methods.safeguards import CHECKING_PASSES, has_collapsed, has_improved, pass_seconds
 from cafenet.recipes.schema import OWN_LOADERS
 from cafenet.runs.folder import WIDTHS, network_name
 from cafenet.runs.result import MUTE, Comparison, CurvePoint, ResultFile, Scores, read_result
 from cafenet.tasks.dry_run import working_copy
 from flops.constraints import Constraints
 from search.stages import Stage, geometric_stages
+from supernet.dimensions.width import released
 from supernet.network import Supernet
-from supernet.tensors import device_of, named_tensors
+from supernet.tensors import aliased, copied, device_of, named_tensors
+from supernet.widened import as_stored
 
 # Of a time limit, for the passes over the calibration batches.
 _CUTTING_SHARE = 0.15
 _CUTTING_SHARE_WITHOUT_TRAINING = 0.6
 _CUTTING_SHARE_WITHIN_A_DROP = 0.3
+_SEARCH_BESIDE_CUTTING = 0.5
 # Narrow layers run less efficiently, so time falls more slowly than FLOPs.
 _TIME_BY_FLOPS = 0.75
 # Where max_drop ends a descent is not known before.
 _CUTS_WITHIN_A_DROP = 8
+# Of the original over a batch. With less time, the larger networks take too much of it.
+_PASSES_FOR_A_SCHEDULE_EACH = 150
 
 
 class Size(NamedTuple):
@@ -123,24 +129,52 @@ class Shrinker:
     ) -> dict[str, Size]:
         """Each size is cut from the one before it. Those with `loads` get uniform widths."""
         context, net, sizes, done = self.context, self.context.net, {}, 0
-        for index, (name, constraints) in enumerate(budgets.items()):
-            count = stage_count(context.recipe.shrink, kept_share(net, constraints))
-            start = constraints.costs(list(net.widest.values()))
-            stages = [
-                replace(stage, number=done + stage.number)
-                for stage in geometric_stages(start, constraints.limits, count)
-            ]
+        legs = self._waypoints(role, budgets) | dict(budgets)
+        for index, (name, constraints) in enumerate(legs.items()):
+            count = len(stages := self._stages(net, constraints, done, len(legs) > len(budgets)))
             share = _CUTTING_SHARE if self._tuner else _CUTTING_SHARE_WITHOUT_TRAINING
-            method = self._pruning(constraints, loads.get(name), share / count)
-            file = self._file_name(role, name)
-            checkpoint = {"searched": "shrink", "uniform": "uniform"}.get(file, f"shrink to {file}")
-            tuner = self._tuner and self._tuner.for_size(index, len(budgets), constraints)
-            deadline = self._deadline(kept_share(context.net, constraints))
+            of_a_size, load = len(budgets) / len(legs), loads.get(name, 1.0) if loads else None
+            method = self._pruning(constraints, load, share * of_a_size / count)
+            tuner = self._tuner and self._tuner.for_size(index, len(legs), constraints)
+            deadline = self._deadline(kept_share(context.net, constraints), of_a_size)
+            checkpoint = self._checkpoint(role, name)
             plan = ToBudget(checkpoint, context, constraints, stages, tuner, deadline)
             net, facts = self._descended(net, method, plan, role == "searched")
-            sizes[name] = self._size(file, net, facts)
+            if name in budgets:
+                sizes[name] = self._size(self._file_name(role, name), net, facts)
             done += count
         return sizes
+
+    def _stages(
+        self, net: Supernet, constraints: Constraints, done: int = 0, is_one: bool = False
+    ) -> list[Stage]:
+        count = stage_count(self.context.recipe.shrink, kept_share(net, constraints))
+        start = constraints.costs(list(net.widest.values()))
+        stages = geometric_stages(start, constraints.limits, 1 if is_one else count)
+        return [replace(stage, number=done + stage.number) for stage in stages]
+
+    def _waypoints(self, role: str, budgets: Mapping[str, Constraints]) -> dict[str, Constraints]:
+        """The earlier stages of a single budget, where each is trained as a size of its own."""
+        context, ((name, last), *others) = self.context, budgets.items()
+        stages = [] if others or not self._tuner else self._stages(context.net, last)[:-1]
+        waypoints = {f"stage {each.number}": last.within(each.budget) for each in stages}
+        if not waypoints or (choice := context.recipe.shrink.schedules) == "one":
+            return {}
+        # A resumed call has less time, and goes on as it began.
+        for begun, kept in (("stage 1", waypoints), (name, {})):
+            if context.writer and context.writer.has_checkpoint(self._checkpoint(role, begun)):
+                return kept
+        return waypoints if choice == "each" or self._has_ample_time else {}
+
+    @cached_property
+    def _has_ample_time(self) -> bool:
+        seconds, ranks = self._seconds, self.context.runtime.ranks
+        passes = seconds and seconds / max(self._pass_seconds, 1e-9)
+        return ranks.from_leader(lambda: (passes or 0) > _PASSES_FOR_A_SCHEDULE_EACH)
+
+    def _checkpoint(self, role: str, size: str) -> str:
+        file = self._file_name(role, size)
+        return {"searched": "shrink", "uniform": "uniform"}.get(file, f"shrink to {file}")
 
     def _descended(
         self, start: Supernet, method: Pruning, plan: ToBudget, is_recorded: bool
@@ -161,9 +195,10 @@ class Shrinker:
 
     def _has_collapsed(self, net: Supernet) -> bool:
         task, original = self.context.task, self.context.net.model
-        return self.context.runtime.ranks.from_leader(
-            partial(has_collapsed, task, original, net.model)
-        )
+        with self.context.runtime.hardware.bf16_matmul():
+            return self.context.runtime.ranks.from_leader(
+                partial(has_collapsed, task, original, net.model)
+            )
 
     def _file_name(self, role: str, size: str) -> str:
         return network_name(role, None if size == next(reversed(self.context.sizes)) else size)
@@ -187,30 +222,39 @@ class Shrinker:
             weights,
             seconds,
         )
-        return Pruning(*parts) if load is None else UniformPruning(*parts, load)
+        if load is not None:
+            return UniformPruning(*parts, load)
+        candidates = candidate_count(settings, kept_share(context.net, constraints))
+        if not candidates or settings.max_drop is not None:
+            return Pruning(*parts)
+        searching = _SEARCH_BESIDE_CUTTING * share * self._seconds if self._seconds else None
+        return SearchedPruning(*parts, candidates, searching)
 
     @cached_property
     def _tuner(self) -> FineTuner | None:
         return FineTuner.of(self.context) if self.context.recipe.shrink.epochs else None
 
     @cached_property
-    def _checking_seconds(self) -> float:
-        return checking_seconds(self.context.task)
+    def _pass_seconds(self) -> float:
+        return pass_seconds(self.context.task)
 
-    def _deadline(self, kept: float) -> Countdown | None:
+    def _deadline(self, kept: float, share: float = 1.0) -> Countdown | None:
         """Of the next network. It leaves time to check and measure one that has `kept`."""
         if not (self.context.deadline and self._seconds):
             return None
         in_model, besides = self.context.task.evaluation_seconds
-        in_model += self._checking_seconds + self._generating_seconds
-        seconds = min(self._seconds, self.context.deadline.left())
+        in_model += CHECKING_PASSES * self._pass_seconds + self._generating_seconds
+        seconds = min(share * self._seconds, self.context.deadline.left())
         return Countdown(seconds - in_model * kept**_TIME_BY_FLOPS - besides)
 
     def _extracted(self, net: Supernet) -> nn.Module:
         """In eval mode, and in the original's precision."""
         own, widths = named_tensors(self.context.sources.model), net.widest
+        # Without training, nothing changes a network once it is cut, so it can give its matrices.
+        is_own = self.context.task.shares and net is not self.context.net
+        network = aliased(net.model, as_stored)
+        network = released(network if is_own else copied(network))
         # Before any block is taken out, all tensors still have the original's names.
-        network = net.width.extracted(net.model, widths, 0)
         for key, tensor in named_tensors(network).items():
             tensor.data = tensor.data.to(own.get(key, tensor).dtype)
         for dimension in (net.depth, net.resolution):

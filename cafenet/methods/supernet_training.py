@@ -123,6 +123,6 @@ class SupernetTraining:
                 for each in net.model.modules()
                 if isinstance(each, _NormBase) and not each.training
             ]
-        self.task.recalibrate(net.model, _CALIBRATION_BATCHES)
+        self.task.recalibrate(net.model, self.task.calibration[:_CALIBRATION_BATCHES])
         for norm, state in frozen:
             norm.load_state_dict(state)

@@ -264,6 +264,9 @@ class ShrinkSettings(ScheduleSettings):
     allocation: Literal["importance", "uniform"] = "importance"
     """With `uniform`, the result is the network of `baseline`: all widths keep one ratio, and
     importance only chooses their channels."""
+    gates: Literal["examples", "positions"] = "examples"
+    """Whether [importance](method.md#importance) squares a channel's gradient for each example, or
+    for each of its tokens or pixels."""
     depth_weight: float = Field(default=0.3, gt=0, le=1)
     """What the loss of dropping a block counts for, beside that of channels. With training, it is
     at least a stage's mildness: 1 if the stage keeps half of the cost, and 0.25 for a quarter."""
@@ -271,17 +274,26 @@ class ShrinkSettings(ScheduleSettings):
     """Times that mildness, how far channels count less where too few examples measured them."""
     stages: Annotated[int, Field(ge=1, le=100)] | Literal["auto"] = "auto"
     """The number of cuts, up to 100. Each keeps the same share of the cost. `auto` goes by
-    `stage_keeps`, and takes at least 2 without training. With `max_drop`, each keeps four fifths.
-    """
+    `stage_keeps`. With `max_drop`, each keeps four fifths."""
+    least_stages: int = Field(default=1, ge=1, le=100)
+    """Of the `auto` stages."""
     stage_keeps: float = Field(default=0.333, gt=0, le=0.95)
     """About the share of the cost that each of the `auto` stages keeps."""
+    schedules: Literal["auto", "one", "each"] = "auto"
+    """Whether the stages of one budget share one schedule, or each trains to the end of its own, as
+    several sizes do. `auto` is `each` under a `time_limit` with room for 150 passes of the original
+    over a batch."""
     cutting_share: float = Field(default=0.15, ge=0, lt=1)
-    """Share of the steps, from the start, over which the cuts are spread."""
+    """Share of one schedule's steps, from the start, over which its cuts are spread."""
     calibration_examples: int = Field(default=256, ge=1)
     """Training examples for the importance and the refit, in whole batches of up to 256 MB in
     all. Under a `time_limit` it may be fewer."""
     refit_passes: int = Field(default=1, ge=0, le=1000)
     """Waves in which the layers are refitted on them, first to last. 0 refits nothing."""
+    candidates: Annotated[int, Field(ge=0, le=1000)] | Literal["auto"] = 0
+    """The most cuts that [evolution](method.md#evolution) tries in each stage, besides the greedy
+    one. `auto` is 6 for a budget below a third, and else 0. Under a `time_limit` it may be fewer,
+    and with `max_drop` it is none."""
 
 
 class Target(Settings):

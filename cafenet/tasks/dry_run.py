@@ -29,7 +29,7 @@ from cafenet.tasks.batch import (
 )
 from cafenet.tasks.calls import Caller, guarded, past_own_loss
 from cafenet.tasks.data_file import UserData
-from cafenet.tasks.footprint import examples_at_once
+from cafenet.tasks.footprint import check_memory, examples_at_once
 from cafenet.tasks.loader import Loader, is_past
 from cafenet.tasks.metric_checks import Ranks, check_evaluate, check_finite, is_higher_better
 from cafenet.tasks.metrics import Evaluator
@@ -45,6 +45,7 @@ from cafenet.tasks.unlabelled import imitating_caller, lacks_labels
 from supernet.routes import routed
 from supernet.tensors import HALVES, Inputs, aliased, copied, named_tensors
 from supernet.tracing.tracer import BATCH
+from supernet.widened import Widened
 
 _BATCHES_TRIED_IN_A_HURRY = 4
 _LEAST_READING_SECONDS = 0.5
@@ -75,6 +76,7 @@ def dry_run(
     """
     given.check()
     _check_model(model, trains)
+    check_memory(model, train.device, trains)
     # Trying the model takes as long for any number of batches, so it does not use up their time.
     seconds = deadline and max(deadline - time.perf_counter(), _LEAST_READING_SECONDS)
     _prepare_loaders(train, val, None if trains else calibration_examples or 1, seconds)
@@ -109,7 +111,7 @@ def dry_run(
     _check_batch_dimension(example, labels_of(train.first))
     count = math.ceil((calibration_examples or 1) / example.batch_size())
     calibration = Calibration(train, count, seed, seconds and time.perf_counter() + seconds)
-    caller, loss = _tried_on_more(caller, own, calibration)
+    caller, loss = _tried_on_more(caller, own, calibration, piece)
     # Each rank has had other batches to judge by.
     caller = replace(caller, outputs=ranks.gathered(caller.outputs)[0])
     _warn_of_idle_heads(own, example)
@@ -183,8 +185,13 @@ def working_copy(
     model: nn.Module, device: torch.device, widened: bool = True, shares: bool = False
 ) -> nn.Module:
     """A copy to run at will: even a forward pass may change weights, as `max_norm` does."""
-    own = (aliased if shares else copied)(model).to(device)
-    return own.float() if widened and _half_dtype(own) else own
+    widens = widened and _half_dtype(model) is not None
+
+    def shared(matrix: torch.Tensor) -> torch.Tensor:
+        return Widened(matrix.to(device)) if widens and matrix.dtype in HALVES else matrix
+
+    own = (aliased(model, shared) if shares else copied(model)).to(device)
+    return own.float() if widens else own
 
 
 def _half_dtype(model: nn.Module) -> torch.dtype | None:
@@ -291,12 +298,14 @@ def _augments(caller: Caller, model: nn.Module, batch: Batch) -> bool:
 
 @torch.no_grad()
 def _tried_on_more(
-    caller: Caller, model: nn.Module, calibration: Calibration
+    caller: Caller, model: nn.Module, calibration: Calibration, piece: int | None
 ) -> tuple[Caller, float]:
     """More batches may fail, or may tell where the classes are. Also gives the usual loss."""
     usual, deadline, outputs = calibration.batches, calibration.deadline, caller.outputs
-    if deadline is not None:
+    # A model for which batches must be split takes long over them.
+    if deadline is not None or len(pieces(usual[0], piece)) > 1:
         usual = usual[:: math.ceil(len(usual) / _BATCHES_TRIED_IN_A_HURRY)]
+        usual = [pieces(batch, piece)[0] for batch in usual]
     # The default loss goes by the shapes, and a sequence may be as long as there are classes.
     is_by_shape = not (caller.loss or caller.batch_loss or isinstance(usual[0], Mapping))
     is_by_shape &= outputs.has_labels

@@ -136,7 +136,7 @@ def _rises_with_learning(task: Task, ranks: Ranks) -> bool | None:
             first, now = losses[(len(losses) - 1) % len(batches)], losses[-1]
             if 0 < _CLEAR_LEARNING * min(first, now) < max(first, now):
                 break
-        task.with_calibration(batches).recalibrate(model)
+        task.recalibrate(model, batches)
         after = task.metric_on(model.eval(), batches)
     before, after, unlearns = ranks.gathered((before, after, unlearns))[0]
     # A function of such outputs has also rated right and wrong answers alike.

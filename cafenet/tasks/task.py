@@ -21,6 +21,7 @@ from cafenet.tasks.outputs import Outputs
 from supernet.pruning.importance import Probe
 from supernet.statistics import recalibrate
 from supernet.tensors import Inputs, aliased, copied, tensors_in, throwaway
+from supernet.widened import as_stored
 
 LEAST_CHECKED = 2
 MOST_CHECKED = 16
@@ -84,9 +85,14 @@ class Task:
     piece: int | None = None
     """Where nothing writes to the weights: the most examples of one pass with gradients."""
 
+    @property
+    def shares(self) -> bool:
+        """Whether copies of the original use the memory of its matrices."""
+        return self.piece is not None
+
     def copy(self, model: nn.Module) -> nn.Module:
         """To be run, and not trained."""
-        return aliased(model) if self.piece else copied(model)
+        return aliased(model) if self.shares else copied(model)
 
     @property
     def val(self) -> Loader:
@@ -191,7 +197,7 @@ class Task:
         usual, loss = (self.eval_loss(each, batches) for each in (self.model, wreck))
         if loss <= usual + _LEAST_DAMAGE * abs(usual):
             return None
-        return wreck.to(self.dtype) if self.dtype else wreck
+        return aliased(wreck, as_stored).to(self.dtype) if self.dtype else wreck
 
     def damaged_metric(self) -> float | None:
         """What is left of the metric without all that the original has learnt, if it has."""
@@ -223,9 +229,9 @@ class Task:
 
         return [Probe(partial(probed, n), size) for n, size in enumerate(self._calibration_sizes)]
 
-    def recalibrate(self, model: nn.Module, batches: int | None = None) -> None:
-        """Estimate the batch-norm statistics anew, on the first so many calibration batches."""
-        inputs = (cloned(self.inputs(model, each)) for each in self.calibration[:batches])
+    def recalibrate(self, model: nn.Module, batches: Iterable[Batch]) -> None:
+        """Estimate the batch-norm statistics anew."""
+        inputs = (cloned(self.inputs(model, each)) for each in batches)
         with seeded(0):
             recalibrate(model, inputs, self.eval_mode)
 

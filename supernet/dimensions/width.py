@@ -36,10 +36,9 @@ class Width:
         return self._slicer.sliced(positions, keep_statistics)
 
     def extracted(self, model: nn.Module, widths: Widths, pattern: int) -> nn.Module:
-        small = self.layout.resized(model, self.layout.positions(self.atoms(widths, pattern)))
-        make_saveable(small)
-        forget_checkpoint(small)
-        return small
+        return released(
+            self.layout.resized(model, self.layout.positions(self.atoms(widths, pattern)))
+        )
 
     def reorder(self, orders: Sequence[Ids]) -> None:
         """Narrow widths then keep the first atoms of `orders`. No tensor moves."""
@@ -77,6 +76,13 @@ class Width:
         patterns = range(pattern_count(self.offset))
         masks = [self.layout.kept(self.atoms(widths, each)) for each in patterns]
         return torch.from_numpy(np.stack(masks))
+
+
+def released(small: nn.Module) -> nn.Module:
+    """Ready for its own library's ways of saving."""
+    make_saveable(small)
+    forget_checkpoint(small)
+    return small
 
 
 def pattern_count(offset: int) -> int:

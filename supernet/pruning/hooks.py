@@ -2,8 +2,9 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ class Reading:
     function: Callable[..., Any]
     inputs: Inputs
 
-    @property
+    @cached_property
     def activation(self) -> torch.Tensor:
         return self.inputs.tensors()[self.reader.operand]
 
@@ -48,50 +49,63 @@ class Reading:
 
     def result(self, activation: torch.Tensor | None = None) -> Any:
         """Make the call; if one is given, with another activation."""
-        own = self.activation
-        swapped = own if activation is None else activation
-        return self.inputs.map(lambda tensor: swapped if tensor is own else tensor).feed(
-            self.function
-        )
+        own, inputs = self.activation, self.inputs
+        if activation is not None:
+            inputs = inputs.map(lambda tensor: activation if tensor is own else tensor)
+        return inputs.feed(self.function)
+
+
+Watch = Callable[[Reading], Any]
 
 
 @contextmanager
 def watching(
-    model: nn.Module, layout: Layout, watch: Callable[[Reading], Any], unstopped: bool = False
+    model: nn.Module, layout: Layout, watch: Watch, unstopped: bool = False
 ) -> Iterator[None]:
     """Within the block, what `watch` returns takes the place of each reader's result.
 
     If `unstopped`, gradients also pass through `no_grad` and `detach`, as of a frozen backbone,
     and go straight through what a checkpoint would run again in the backward pass.
     """
-    watcher = _Watcher(layout, watch, unstopped)
-
-    def leave(*_: Any) -> None:
-        watcher.modules.pop()
-
-    with ExitStack() as hooks, plain_recurrence(model.modules()), watcher:
-        for name, module in model.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-                enter = module.register_forward_pre_hook(
-                    lambda *_, name=name: watcher.modules.append(name)
-                )
-                hooks.enter_context(enter)
-                hooks.enter_context(module.register_forward_hook(leave))
+    with watchers(model, layout, unstopped) as watcher, watcher(watch):
         yield
 
 
+@contextmanager
+def watchers(
+    model: nn.Module, layout: Layout, unstopped: bool = False
+) -> Iterator[Callable[[Watch], TorchFunctionMode]]:
+    """Makes a `watching` for each of many passes. They share the hooks, which take long to set."""
+    running = [""]
+
+    def leave(*_: Any) -> None:
+        running.pop()
+
+    def watcher(watch: Watch) -> TorchFunctionMode:
+        del running[1:]
+        return _Watcher(layout, watch, unstopped, running)
+
+    with ExitStack() as hooks, plain_recurrence(model.modules()):
+        for name, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                enter = module.register_forward_pre_hook(lambda *_, name=name: running.append(name))
+                hooks.enter_context(enter)
+                hooks.enter_context(module.register_forward_hook(leave))
+        yield watcher
+
+
 class _Watcher(TorchFunctionMode):
-    def __init__(self, layout: Layout, watch: Callable[[Reading], Any], unstopped: bool) -> None:
+    def __init__(self, layout: Layout, watch: Watch, unstopped: bool, running: list[str]) -> None:
         super().__init__()
         self._layout, self._watch, self._unstopped = layout, watch, unstopped
         self._counts: Counter[Site] = Counter()
         self._with_graph = WeakIdKeyDictionary()
-        self.modules = [""]
+        self._running = running
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        inputs, site = Inputs(args, kwargs or {}), (self.modules[-1], target_of(func))
+        inputs, site = Inputs(args, kwargs or {}), (self._running[-1], target_of(func))
         if not self._unstopped:
             return self._call(func, inputs, site)
         inputs = inputs.map(lambda tensor: self._with_graph.get(tensor, tensor))
@@ -145,11 +159,11 @@ class Decisions:
         self._weights = weights
         self._results: dict[str, deque[torch.Tensor]] = defaultdict(deque)
 
-    def noted(self, model: nn.Module) -> TorchFunctionMode:
-        return _AfterLayers(model, self._weights, self._note)
+    def noted(self, model: nn.Module) -> AbstractContextManager[Any]:
+        return _AfterLayers(model, self._weights, self._note) if self._weights else nullcontext()
 
-    def imposed(self, model: nn.Module) -> TorchFunctionMode:
-        return _AfterLayers(model, self._weights, self._impose)
+    def imposed(self, model: nn.Module) -> AbstractContextManager[Any]:
+        return _AfterLayers(model, self._weights, self._impose) if self._weights else nullcontext()
 
     def _note(self, name: str, result: torch.Tensor) -> torch.Tensor:
         self._results[name].append(result.clone())
@@ -176,7 +190,7 @@ class _AfterLayers(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        operands = tensors_in([args, kwargs]) if self._names else []
+        operands = tensors_in([args, kwargs])
         names = [self._names[id(each)] for each in operands if id(each) in self._names]
         # A call on the weight alone only transposes it, or asks for its shape.
         is_layer = names and len(operands) > 1 and torch.is_tensor(result)

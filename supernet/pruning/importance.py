@@ -4,8 +4,9 @@ Put a gate of 1 on a channel wherever it is read. The squared gradient of one ex
 that gate estimates the loss of removing the channel (Theis et al., 2018), in the same unit for
 all layers. A trained model has nearly all its gradient on the few examples that it gets wrong, so
 each example is scaled to count alike. A refit rebuilds whatever the remaining channels predict, so
-a channel counts only for the rest: of two copies, the second is worth nothing. A block has one
-gate, on all that it adds to its input.
+a channel counts only for the rest: of two copies, the second is worth nothing. That rest is like
+noise, so `by_position` gives each token or pixel a gate of its own. A block has one gate, on all
+that it adds to its input.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -80,9 +81,10 @@ def measure_importance(
     blocks: Sequence[Block] = (),
     expected: int = 0,
     links: Sequence[Link] = (),
+    by_position: bool = False,
 ) -> Importance:
     batches = expected or length_hint(probes) or _USUAL_BATCHES
-    meter = _Meter(model, layout, blocks, batches)
+    meter = _Meter(model, layout, blocks, batches, by_position)
     for probe in probes:
         meter.add(probe)
     saliency, of_blocks = meter.saliency.numpy(), meter.block_saliency.numpy().max(axis=0)
@@ -104,9 +106,14 @@ def measure_importance(
 
 class _Meter:
     def __init__(
-        self, model: nn.Module, layout: Layout, blocks: Sequence[Block], batches: int
+        self,
+        model: nn.Module,
+        layout: Layout,
+        blocks: Sequence[Block],
+        batches: int,
+        by_position: bool,
     ) -> None:
-        self._model, self._layout = model, layout
+        self._model, self._layout, self._by_position = model, layout, by_position
         self._unstopped, device = False, device_of(model)
         self._blocks, self.reached_blocks = blocks, [False] * len(blocks)
         self.block_saliency = torch.zeros(2, len(blocks), dtype=torch.float64)
@@ -124,22 +131,28 @@ class _Meter:
         self._measure(probe)
         channels, blocks = (each.cpu().double() ** 2 for each in (self._gates, self._block_gates))
         weights = _equalising(channels.sum(dim=1) if channels.any() else blocks.sum(dim=(0, 1)))
-        self.saliency += weights @ channels
+        if self._by_position:
+            squares = self._squares.cpu().double()
+            self.saliency += _equalising(squares.sum(dim=1)) @ squares
+        else:
+            self.saliency += weights @ channels
         self.block_saliency += blocks @ weights
         self.example_weights.append(weights)
         self.probes.append(probe)
         self.counted.append(self._counted)
 
     def rankings(self, sweep: Sweep) -> Iterator[Ranking]:
-        """The first wave's correlations came with the gradients. The others follow in a sweep."""
-        for number, wave in enumerate(self._waves):
-            if number:
-                later = self._keys(chain(*self._waves[number + 1 :]))
-                done = sweep.without({module for (module, _), _ in later})
-                for batch in range(len(self.probes)):
-                    with sweep.resumed(batch, done):
-                        self._correlate(batch, wave)
-            yield from (self._correlations.ranking(each, self.saliency.numpy()) for each in wave)
+        """The last wave's correlations came with the gradients. The others follow in a sweep."""
+        (*waves, last), saliency = self._waves, self.saliency.numpy()
+        ranked = {group: self._correlations.ranking(group, saliency) for group in last}
+        for number, wave in enumerate(waves):
+            later = self._keys(chain(*waves[number + 1 :]))
+            done = sweep.without({module for (module, _), _ in later})
+            for batch in range(len(self.probes)):
+                with sweep.resumed(batch, done):
+                    self._correlate(batch, wave)
+            ranked |= {group: self._correlations.ranking(group, saliency) for group in wave}
+        yield from (ranked[group] for group in sorted(ranked))
 
     def _keys(self, groups: Iterable[int]) -> set[Any]:
         """Of the readings of their channels."""
@@ -179,6 +192,7 @@ class _Meter:
 
     def _gated_loss(self, probe: Probe, unstopped: bool) -> torch.Tensor:
         self._gates = self._anchor.new_zeros(probe.examples + 1, len(self.saliency))
+        self._squares = torch.zeros_like(self._gates)
         self._block_gates = self._anchor.new_zeros(2, len(self._blocks), probe.examples + 1)
         self._counted: Counted = {}
         self._nodes: list[Any] = []
@@ -235,16 +249,18 @@ class _Meter:
     def _note(self, key: Any, reader: Reader, activation: torch.Tensor, grad: torch.Tensor) -> None:
         activation, grad = activation.movedim(reader.dim, -1), grad.movedim(reader.dim, -1)
         # Tokens may be flattened into the batch. What does not divide so is one example.
-        is_whole = len(activation) % (len(self._gates) - 1)
-        own = self._gates[-1:] if is_whole else self._gates[:-1]
-        gates = (activation * grad).reshape(len(own), -1, activation.shape[-1]).sum(dim=1)
-        own.index_add_(1, self._axes[reader.axis], gates.to(own.dtype))
+        examples = slice(-1, None) if len(activation) % (len(self._gates) - 1) else slice(-1)
+        count, atoms = len(self._gates[examples]), self._axes[reader.axis]
+        gates = (activation * grad).reshape(count, -1, activation.shape[-1]).to(self._gates.dtype)
+        self._gates[examples].index_add_(1, atoms, gates.sum(dim=1))
+        if self._by_position:
+            self._squares[examples].index_add_(1, atoms, gates.square_().sum(dim=1))
 
-        reaches = grad.any(dim=-1).reshape(len(own), -1)
         # An example with no gradient at all is one that the model gets right, and no padding.
+        reaches = grad.any(dim=-1).reshape(count, -1)
         counted = (reaches | ~reaches.any(dim=1, keepdim=True)).reshape(grad.shape[:-1])
         self._counted[key], self._readers[key] = counted, reader
-        self._correlations.add(reader, activation, counted, self._waves[0])
+        self._correlations.add(reader, activation, counted, self._waves[-1])
 
 
 def per_example(products: torch.Tensor, examples: int) -> torch.Tensor:

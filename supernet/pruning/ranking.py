@@ -49,15 +49,17 @@ class Correlations:
         self._rows = [0] * len(layout.orders)
 
     def waves(self) -> list[list[int]]:
-        """Consecutive groups whose matrices fit in memory together."""
+        """Groups whose matrices fit in memory together, in the order of their last readers."""
+        readers = (each for own in self._layout.readers.values() for each in own if each)
+        ends = {group: at for at, each in enumerate(readers) for group in self._members[each.axis]}
         waves: list[list[int]] = [[]]
         entries = 0
-        for group, order in enumerate(self._layout.orders):
-            own = min(len(order) ** 2, self._most_entries)
+        for group in sorted(range(len(self._rows)), key=lambda each: -ends.get(each, 0)):
+            own = min(len(self._layout.orders[group]) ** 2, self._most_entries)
             if entries and entries + own > MOST_GRAM_ENTRIES:
-                waves.append([])
+                waves.insert(0, [])
                 entries = 0
-            waves[-1].append(group)
+            waves[0].append(group)
             entries += own
         return waves
 
@@ -75,7 +77,8 @@ class Correlations:
         if not self.reads(reader, groups):
             return
         wanted = rows_for(activation.shape[-1])
-        rows = activation[sampled_rows(counted, wanted, self._batches, self._generator)].float()
+        index = sampled_rows(counted, wanted, self._batches, self._generator)
+        rows = activation[index].float()
         for group, positions in self._members[reader.axis].items():
             if group in groups:
                 samples = rows[:, positions].mT.flatten(0, 1)

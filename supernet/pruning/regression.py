@@ -17,6 +17,7 @@ _INPUT_DIMS = {
 }
 _LEAST_RIDGE = 1e-6
 _RIDGE = 0.1
+_RIDGE_OF_NOISE = 3.0
 
 
 def input_dim(reading: Reading, weight: torch.Tensor) -> int | None:
@@ -76,9 +77,13 @@ def _groups(reading: Reading) -> int:
 
 
 class Ridge:
-    """The least change of a matrix that explains the residuals, from rows that come in batches."""
+    """The least change of a matrix that explains the residuals, from rows that come in batches.
 
-    def __init__(self) -> None:
+    If `is_noisy`, the inputs cannot explain most of them, and a close fit would learn the noise.
+    """
+
+    def __init__(self, is_noisy: bool = False) -> None:
+        self._is_noisy = is_noisy
         self._inputs: list[torch.Tensor] = []
         self._residuals: list[torch.Tensor] = []
         self._sums: tuple[torch.Tensor, torch.Tensor] | None = None
@@ -112,7 +117,8 @@ class Ridge:
         """The penalty grows as rows get scarce."""
         system = in_float64(gram)
         diagonal = system.diagonal(dim1=1, dim2=2)
-        strength = _LEAST_RIDGE + _RIDGE * (features / self._rows) ** 2
+        scarcity = features / self._rows
+        strength = _LEAST_RIDGE + _RIDGE * scarcity**2 + self._is_noisy * _RIDGE_OF_NOISE * scarcity
         diagonal += (strength * diagonal.sum(dim=1, keepdim=True) / features).clamp(min=1e-30)
         factor, failed = torch.linalg.cholesky_ex(system)
         # Rounding in the sums can outweigh a slight penalty, and leave the matrix indefinite.

@@ -48,12 +48,20 @@ class Estimates:
         return losses
 
 
-def estimate_saliency(net: Prunable, probes: Iterable[Probe], expected: int = 0) -> Estimates:
+def estimate_saliency(
+    net: Prunable, probes: Iterable[Probe], expected: int = 0, by_position: bool = False
+) -> Estimates:
     """Reads `probes` once, as it goes. `expected` is about their number, if they have no length."""
     pairs = zip(net.depth.variables, net.depth.blocks, strict=True)
     kept = {gate.name: block for gate, block in pairs if gate.max_width}
     importance = measure_importance(
-        net.model, net.width.layout, probes, list(kept.values()), expected, net.found.links
+        net.model,
+        net.width.layout,
+        probes,
+        list(kept.values()),
+        expected,
+        net.found.links,
+        by_position,
     )
     of_blocks = dict(zip(kept, importance.block_losses, strict=True))
     coarse = {each.name: np.r_[of_blocks.get(each.name, 0), 0.0] for each in net.depth.variables}

@@ -13,19 +13,20 @@ from typing import Any
 import torch
 from torch import nn
 
+from supernet.devices import free_bytes
 from supernet.routes import routed
-from supernet.tensors import is_within
+from supernet.tensors import device_of, is_within
 from supernet.tracing.blocks import Link
 
-# For the outputs that are kept, or a quarter of the weights if that is more. Beyond it, blocks run.
-_ROOM_BYTES = 1 << 28
+# Of the free memory, for the outputs that are kept. Beyond it, blocks run again.
+_ROOM = 1 / 8
 
 
 class Sweep:
     def __init__(self, model: nn.Module, links: Sequence[Link]) -> None:
         self._model, self._links = model, links
         self._feeders = {link.feeds: link.name for link in links}
-        self._room = max(_ROOM_BYTES, sum(each.nbytes for each in model.parameters()) // 4)
+        self._room = _ROOM * free_bytes(device_of(model))
         self._outputs: dict[tuple[str, int, int], torch.Tensor | None] = {}
         """By block, batch and call. None where only a block that is done would read it."""
 
@@ -59,5 +60,8 @@ class Sweep:
         if (before := self._outputs.get(feeder)) is not None:
             self._outputs[feeder], self._room = None, self._room + before.nbytes
         if before is not None or output.nbytes <= self._room:
-            self._outputs[link.name, *call], self._room = output.clone(), self._room - output.nbytes
+            # To those who watch the pass, this would be a use of the output.
+            with torch._C.DisableTorchFunction():
+                self._outputs[link.name, *call] = output.clone()
+            self._room -= output.nbytes
         return result

@@ -4,6 +4,7 @@ Shapes alone would miss a wrong offset, so one trial also compares values with t
 whose dropped weights are zero.
 """
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -209,15 +210,17 @@ class _Probe:
         return mismatch or next(iter(failures), None)
 
     def _zeroed(self, model: nn.Module, positions: Sequence[Ids]) -> nn.Module:
-        zeroed = copied(model)
         dropped = [
             torch.from_numpy(np.delete(np.arange(len(axis)), kept))
             for axis, kept in zip(self._layout.axes, positions, strict=True)
         ]
-        for name, parameter in zeroed.named_parameters():
-            for dim, axis in self._layout.tensors.get(name, ()):
-                parameter.detach().index_fill_(dim, dropped[axis].to(parameter.device), 0)
-        return zeroed
+        parameters = {}
+        for name, parameter in model.named_parameters():
+            dims = [each for each in self._layout.tensors.get(name, ()) if len(dropped[each[1]])]
+            parameters[id(parameter)] = own = copy.deepcopy(parameter) if dims else parameter
+            for dim, axis in dims:
+                own.detach().index_fill_(dim, dropped[axis].to(own.device), 0)
+        return copied(model, parameters)
 
 
 def _fails_with(error: Exception | None) -> str:

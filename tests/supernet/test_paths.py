@@ -97,7 +97,7 @@ def refitted(model, calls):
     probes = [Probe(lambda m, call=call: m(*call).float().square().mean(), 64) for call in calls]
     estimates, widths = estimate_saliency(net, iter(probes)), net.uniform(0.25)
     narrow, cut = net.narrowed(net.width.atoms(widths, 0), widths)
-    refit(net, narrow, cut, probes, estimates, passes=1)
+    refit(net, narrow, cut, probes, estimates.importance.counted, passes=1)
     return narrow.model
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -46,7 +47,7 @@ def passes_of_a_refit(widths):
     estimates = estimate_saliency(net, probes)
     narrow, cut = net.narrowed(net.width.atoms_around(widths, 0, 0), widths)
     passes.clear()
-    refit(net, narrow, cut, probes, estimates, passes=1)
+    refit(net, narrow, cut, probes, estimates.importance.counted, passes=1)
     return passes
 
 
@@ -73,7 +74,7 @@ class Largest(TorchFunctionMode):
 
 def test_a_wide_layer_is_ranked_in_parts_and_refitted_without_its_gram_matrix(monkeypatch):
     monkeypatch.setattr("supernet.pruning.ranking._GRAM_ENTRIES", 100**2)
-    monkeypatch.setattr("supernet.pruning.refit._MOST_LAYER_ENTRIES", 100**2)
+    monkeypatch.setattr("supernet.pruning.wave._MOST_LAYER_ENTRIES", 100**2)
     model, rows = nn.Sequential(nn.Linear(2, 512), nn.Linear(512, 2)), torch.randn(40, 16, 2)
     model[1].weight.detach()[:, ::2] = 0
     probes = [Probe(lambda model, x=x: model(x).square().mean(), 16) for x in rows]
@@ -85,7 +86,7 @@ def test_a_wide_layer_is_ranked_in_parts_and_refitted_without_its_gram_matrix(mo
     narrow, cut = net.narrowed(net.width.atoms({"0": 256}, 0), {})
     assert narrow.model[1].weight.all()
     with Largest() as largest:
-        refit(net, narrow, cut, probes, estimates, passes=1)
+        refit(net, narrow, cut, probes, estimates.importance.counted, passes=1)
     assert max(sum(sizes), largest.entries) < 256**2 / 4
     torch.testing.assert_close(narrow.model(rows[0]), model(rows[0]), atol=1e-4, rtol=0)
 
@@ -100,3 +101,15 @@ def test_probes_are_read_once_and_only_as_they_are_needed():
 
     estimate_saliency(cafenet.Supernet(TiedLanguageModel(), tokens, 0), probes())
     assert events == ["read", "run"] * 2
+
+
+@pytest.mark.parametrize(("by_position", "shares"), [(False, [1, 0]), (True, [0.5, 0.5])])
+def test_gradients_of_opposite_signs_cancel_only_in_the_gate_of_a_whole_example(
+    by_position, shares
+):
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 1))
+    model[0].weight.data, model[1].weight.data = torch.eye(2), torch.ones(1, 2)
+    tokens = torch.tensor([[[1.0, 1.0], [1.0, -1.0]]])
+    net, probes = cafenet.Supernet(model, tokens, 0, 1), [Probe(lambda own: own(tokens).sum(), 1)]
+    importance = estimate_saliency(net, probes, by_position=by_position).importance
+    assert importance.saliency[net.width.layout.orders[0]].tolist() == shares

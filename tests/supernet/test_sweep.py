@@ -56,7 +56,7 @@ def cut(sweeps, calls=1):
     Block.runs, estimates = 0, estimate_saliency(net, probes)
     net.width.reorder(orders := estimates.importance.orders)
     narrow, kept = net.narrowed(net.width.atoms(net.uniform(0.5), 0), {})
-    refit(net, narrow, kept, probes, estimates, passes=DEPTH)
+    refit(net, narrow, kept, probes, estimates.importance.counted, passes=DEPTH)
     return np.array(orders), list(narrow.parameters()), Block.runs
 
 
@@ -96,7 +96,7 @@ def test_groups_are_ranked_alike_whether_their_matrices_fit_together_or_not(monk
 
 def test_without_room_for_outputs_the_blocks_run_again(monkeypatch):
     _, weights, runs = cut(True)
-    monkeypatch.setattr("supernet.pruning.sweep._ROOM_BYTES", 0)
+    monkeypatch.setattr("supernet.pruning.sweep._ROOM", 0)
     _, again, more_runs = cut(True)
     torch.testing.assert_close(weights, again)
     assert more_runs > runs

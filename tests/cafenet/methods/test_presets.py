@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torchvision.ops import FrozenBatchNorm2d
 
 from cafenet.errors import InputError
-from cafenet.methods.presets import read_preset, saliency_weights, stage_count
+from cafenet.methods.presets import read_preset, saliency_weights
 from cafenet.recipes.schema import ShrinkSettings
 from supernet.pruning.saliency import UNMEASURED
 from tests.support import blobs, mlp, read_json, shrink
@@ -148,7 +148,6 @@ def test_without_training_a_preset_puts_more_into_the_cut(name):
     )
     assert untrained.calibration_examples > trained.calibration_examples
     assert untrained.refit_passes > trained.refit_passes
-    assert stage_count(untrained, 0.5) > stage_count(trained, 0.5)
 
 
 def test_after_a_mild_cut_with_training_blocks_count_more_and_unmeasured_channels_less():

@@ -1,7 +1,11 @@
+import pytest
 import torch
 from torch import nn
 
+from cafenet.errors import InputError
 from cafenet.methods.pruning import Pruning
+from cafenet.tasks.footprint import check_memory
+from supernet.widened import as_stored
 from tests.support import blobs, mlp, shrink
 
 
@@ -49,3 +53,36 @@ def test_large_batches_are_split_and_give_the_same_cut(monkeypatch):
     _, piece, split = seen_by_the_cut(monkeypatch, model, epochs=0)
     assert piece < whole / 2
     assert split.small.widths == usual.small.widths
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_without_training_16_bit_weights_are_not_widened_and_lose_nothing_by_that(
+    monkeypatch, dtype
+):
+    model, seen, measure = mlp(8, 64, 64, 3).to(dtype), [], Pruning.measure
+
+    def noting(self, net, stage):
+        seen.append(as_stored(net.model[2].weight).data_ptr())
+        measure(self, net, stage)
+
+    monkeypatch.setattr(Pruning, "measure", noting)
+    train = [(inputs.to(dtype), labels) for inputs, labels in blobs()]
+    small = shrink(model, train, epochs=0).model
+    assert seen == [model[2].weight.data_ptr()]
+    assert {(type(each), each.dtype) for each in small.parameters()} == {(nn.Parameter, dtype)}
+    exact = shrink(model.float(), [(x.float(), labels) for x, labels in train], epochs=0).model
+    inputs = train[0][0]
+    torch.testing.assert_close(small(inputs).float(), exact(inputs.float()), atol=0.02, rtol=0)
+
+
+def test_a_model_that_cannot_fit_is_refused_before_it_runs_with_what_it_needs(monkeypatch):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(20_000, 25_000, bias=False, device="meta"))
+    # Half a billion weights, which take no room here.
+    model[1].weight = nn.Parameter(torch.zeros(()).expand(25_000, 20_000))
+    monkeypatch.setattr("cafenet.tasks.footprint.free_bytes", lambda device: 2e9)
+    with pytest.raises(InputError, match=r"least 6.0 GB .* 2.0 GB are free. With epochs=0 .* 1.0"):
+        check_memory(model, torch.device("cpu"), trains=True)
+    check_memory(model, torch.device("cpu"), trains=False)
+    monkeypatch.setattr("cafenet.tasks.footprint.free_bytes", lambda device: 100)
+    with pytest.raises(InputError, match="needs at least"):
+        shrink(mlp(8, 32, 3), blobs(), epochs=0)

@@ -55,7 +55,7 @@ def test_sorted_data_is_mixed_for_calibration_and_training(kind):
     model = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 4))
     for trains in (False, True):
         task = task_of(model, SORTED[kind](), FAIR, trains=trains)
-        task.recalibrate(model)
+        task.recalibrate(model, task.calibration)
         assert model[0].running_var[1] == pytest.approx(LABELS.float().var(), rel=0.5)
     epoch = list(task.training_batches(0, 0, (0, 1)))
     assert numbers(epoch) == list(range(960))

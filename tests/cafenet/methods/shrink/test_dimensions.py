@@ -47,7 +47,7 @@ def test_with_training_a_mild_cut_is_slower_to_drop_a_block():
         model = Stacked(in_turn)
         for parameter in model.blocks[1].down.parameters():
             parameter.data *= scale
-        train, settings = regression_of(model, torch.randn(256, 8)), {"shrink.stages": 1}
+        train, settings = regression_of(model, torch.randn(256, 8)), {"shrink.depth_weight": 0.3}
         options = REGRESSION | {"budget": "71%", "epochs": epochs, "settings": settings}
         return len(shrink(model, train, **options).model.blocks)
 

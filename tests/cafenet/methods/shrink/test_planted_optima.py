@@ -104,7 +104,8 @@ class Branches(nn.Module):
 
 def test_importance_counts_per_unit_of_the_cost_that_is_limited():
     model = Branches()
-    options = {"loss": F.mse_loss, "epochs": 0}
+    # The second branch's positions are copies of one another, and so no noise.
+    options = {"loss": F.mse_loss, "epochs": 0, "settings": {"shrink.gates": "examples"}}
     train = regression_of(model, torch.randn(256, 32))
     by_flops = shrink(model, train, budget="flops=55%", **options).small.widths
     by_params = shrink(model, train, budget="params=55%", **options).small.widths

@@ -2,6 +2,7 @@
 
 import re
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -179,3 +180,22 @@ def test_durations_are_read_as_people_type_them(typed):
 def test_other_limits_are_refused(typed):
     with pytest.raises(InputError, match="time_limit"):
         shrink(mlp(8, 16, 3), TRAIN, time_limit=typed)
+
+
+@pytest.mark.parametrize(("limit", "schedules"), [(100, 1), (400, 2)])
+def test_with_ample_time_each_stage_of_a_deep_budget_trains_to_its_own_end(clock, limit, schedules):
+    result, seconds = clock.timed(budget="10%", time_limit=limit, out="run")
+    assert len(list(Path("run/checkpoints").glob("*-cut.safetensors"))) == schedules
+    assert 0.85 * limit < seconds < 1.03 * limit
+    assert result.sizes == [result.small]
+    assert result.small.flops <= WEIGHTS / 10
+    assert len(result["stages"]) == 2
+
+
+def test_a_resumed_run_keeps_its_schedules_though_little_time_is_left(clock):
+    clock.killed_at = 330
+    with pytest.raises(Killed):
+        clock.timed(budget="10%", time_limit=400, out="run")
+    result, seconds = clock.timed(budget="10%", out="run")
+    assert [each["flops"] > WEIGHTS / 10 for each in result["stages"]] == [True, False]
+    assert seconds < 400 - 330 + 50
