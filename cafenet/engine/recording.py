@@ -62,6 +62,8 @@ class Operations(TorchDispatchMode):
             # `torch.tensor(number)` hides the number in its argument.
             self.log.append(repr(result.flatten()[:_MOST_ITEMS].tolist()))
         else:
+            # cuDNN's recurrent layers pass a storage, which would print all of its values.
+            args = [len(each) if isinstance(each, torch.UntypedStorage) else each for each in args]
             self.log.append(f"{op}{map_tensors(self._described, (args, kwargs))}")
         self._passing.update({_address(each) for each in made} - self.lasting.keys())
         self.reads = self.reads or _reads_a_value(op, given)

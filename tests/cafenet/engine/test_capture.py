@@ -327,3 +327,13 @@ def test_what_the_host_computes_is_an_obstacle(work, obstacle):
             work(inputs, count)
     found = first.obstacle or ("" if second.agrees_with(first) else "differs")
     assert obstacle in found if obstacle else not found
+
+
+def test_steps_agree_though_a_storage_that_they_pass_holds_other_values():
+    weights, watched = torch.zeros(4), []
+    for _ in range(2):
+        with Operations(weights.device, ()) as operations:
+            torch.empty(0).set_(weights.untyped_storage())
+        watched.append(operations)
+        weights += 1
+    assert watched[0].agrees_with(watched[1])
