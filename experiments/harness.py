@@ -3,13 +3,16 @@
 import json
 import platform
 import re
+import resource
+import sys
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median, stdev
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from cafenet.engine.hardware import Hardware
 from cafenet.files import write_json
@@ -23,6 +26,12 @@ def remembered(path: Path, compute: Callable[[], Any]) -> Any:
     if not path.exists():
         write_json(path, compute())
     return json.loads(path.read_text())
+
+
+def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """So that it gains nothing from earlier imports, and has a peak memory of its own."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def generated_page(page: Path, module: str, content: str) -> str:
@@ -39,16 +48,21 @@ def table_of(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def publish(
     module: str, header: Sequence[str], rows: Iterable[Sequence[str]], only_print: bool = False
 ) -> None:
-    """Print a table, and put it between its command's mark and the next heading of results.md."""
+    """Print a table, and put it into the manual."""
     origin = f"Measured with torch {torch.__version__} on: {machine()}."
-    content = f"{table_of(header, rows)}\n\n{origin}\n"
-    print(content)
-    if only_print:
-        return
-    page, mark = DOCS / "results.md", f"<!-- `python -m {module}` writes this table. -->\n\n"
-    before, rest = page.read_text().split(mark)
-    _, heading, after = rest.partition("## ")
-    page.write_text(f"{before}{mark}{content}\n{heading}{after}")
+    print(content := f"{table_of(header, rows)}\n\n{origin}")
+    if not only_print:
+        write_section(module, content)
+
+
+def write_section(module: str, content: str) -> None:
+    """On each page that has its command's mark, in place of the table behind that."""
+    mark = f"<!-- `python -m {module}` writes this table. -->\n\n"
+    old = re.compile(re.escape(mark) + r"((\|.*\n)+(\nMeasured .*\n)?\n?)?")
+    for page in (DOCS.parent / "README.md", *DOCS.glob("*.md")):
+        if mark in (text := page.read_text("utf-8")):
+            text = old.sub(lambda _: f"{mark}{content}\n\n", text)
+            page.write_text(text.rstrip() + "\n", "utf-8")
 
 
 def machine() -> str:
@@ -61,8 +75,14 @@ def machine() -> str:
     return f"{processor}, {capability}, threads: {torch.get_num_threads()}; {hardware}"
 
 
-def cross_entropy(model: Callable[..., Any], batch: Any) -> torch.Tensor:
-    return F.cross_entropy(model(batch[0]), batch[1])
+def peak_gb() -> float:
+    """The most memory that this process has had."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+
+
+def mean_and_deviation(values: Sequence[float], sign: str = "") -> str:
+    return f"{fmean(values):{sign}.2f}" + (f" ± {stdev(values):.2f}" if values[1:] else "")
 
 
 def spread(values: Sequence[float]) -> dict[str, float]:

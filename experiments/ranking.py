@@ -1,9 +1,7 @@
 """Does a supernet rank widths as training from scratch does? Judged by Channel-Bench-Macro."""
 
 import argparse
-import csv
 from collections.abc import Mapping
-from itertools import chain
 from math import prod
 from pathlib import Path
 from statistics import mean
@@ -24,7 +22,7 @@ from experiments.channel_bench import (
     true_accuracies,
     widths_of,
 )
-from experiments.harness import RESULTS, publish
+from experiments.harness import publish
 from search.law import Law
 
 Table = dict[str, dict[str, float]]
@@ -107,10 +105,6 @@ def main() -> None:
     law = by_the_law(settings, options.data, options.out, table)
     rows = judged({"the law": law} | baselines(table), table)
     publish("experiments.ranking", HEADER, rows, only_print=bool(options.set))
-    if not options.set:
-        with (RESULTS / "channel_bench_scores.csv").open("w", newline="") as file:
-            lines = [(key, round(law[key], 6)) for key in sorted(chain(*drawn_keys(table)))]
-            csv.writer(file, lineterminator="\n").writerows([("key", "score"), *lines])
 
 
 if __name__ == "__main__":

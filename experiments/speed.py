@@ -5,17 +5,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import chdir
 from functools import partial
-from multiprocessing import get_context
 from typing import Any
 
 import numpy as np
 import torch
 
 import cafenet
-from experiments.harness import publish
+from experiments.harness import in_own_process, publish
 
 MODELS = {"small": ("resnet20", 32), "large": ("torchvision:resnet50", 64)}
 IMAGES, BATCH_SIZE, CLASSES = 128, 32, 10
@@ -87,9 +85,7 @@ def main() -> None:
     for size, (name, side) in MODELS.items():
         with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
             write_inputs(name, side)
-            # In a new process, so that neither model gains from the other's imports.
-            with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-                columns[f"{size}, Python"] = pool.submit(through_python, name).result()
+            columns[f"{size}, Python"] = in_own_process(through_python, name)
             columns[f"{size}, command"] = through_the_command(name)
     rows = [
         [feature, *(f"{each[feature]:.2f}" if feature in each else "" for each in columns.values())]

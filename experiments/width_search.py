@@ -11,12 +11,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
 import cafenet
 from cafenet.hashing import digest
-from experiments.harness import publish
+from experiments.harness import mean_and_deviation, publish
 
 Result = dict[str, Any]
 
@@ -78,16 +78,14 @@ def finished(name: str, seed: int, options: argparse.Namespace, deadline: float 
     return json.loads((out / "result.json").read_text())
 
 
-def spread(values: Sequence[float], sign: str = "") -> str:
-    return f"{fmean(values):{sign}.2f}" + (f" ± {stdev(values):.2f}" if values[1:] else "")
-
-
 def accuracies(results: Sequence[Result], role: str = "searched") -> list[float]:
     return [each[role]["test_accuracy"] for each in results]
 
 
 def gain(scores: Sequence[float], baseline: Sequence[float]) -> str:
-    return spread([one - other for one, other in zip(scores, baseline, strict=True)], "+")
+    return mean_and_deviation(
+        [one - other for one, other in zip(scores, baseline, strict=True)], "+"
+    )
 
 
 def over_uniform(results: dict[str, list[Result]]) -> Iterator[list[str]]:
@@ -95,7 +93,13 @@ def over_uniform(results: dict[str, list[Result]]) -> Iterator[list[str]]:
     for name, own in results.items():
         searched, uniform = accuracies(own), accuracies(own, "uniform")
         flops = f"{fmean(each['searched']['flops'] for each in own) / 1e6:.1f}M"
-        yield [RUNS[name].title, flops, spread(searched), spread(uniform), gain(searched, uniform)]
+        yield [
+            RUNS[name].title,
+            flops,
+            mean_and_deviation(searched),
+            mean_and_deviation(uniform),
+            gain(searched, uniform),
+        ]
 
 
 def with_minutes(results: dict[str, list[Result]]) -> Iterator[list[str]]:
@@ -107,9 +111,9 @@ def with_minutes(results: dict[str, list[Result]]) -> Iterator[list[str]]:
 def over_the_default(results: dict[str, list[Result]]) -> Iterator[list[str]]:
     yield ["the search", "accuracy", "difference"]
     (_, default), *others = ((name, accuracies(own)) for name, own in results.items())
-    yield ["as it is", spread(default), ""]
+    yield ["as it is", mean_and_deviation(default), ""]
     for name, own in others:
-        yield [RUNS[name].title, spread(own), gain(own, default)]
+        yield [RUNS[name].title, mean_and_deviation(own), gain(own, default)]
 
 
 STUDIES: dict[str, tuple[list[str], Callable[..., Iterator[list[str]]]]] = {

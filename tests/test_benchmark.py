@@ -1,8 +1,6 @@
 import copy
-import shutil
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,22 +11,22 @@ from torch.utils.flop_counter import FlopCounterMode
 
 tp = pytest.importorskip("torch_pruning")
 
-from cafenet.recipes.reading import read_recipe, validate  # noqa: E402
+from cafenet.errors import InputError  # noqa: E402
+from cafenet.recipes.reading import validate  # noqa: E402
 from examples.plain_training import fit  # noqa: E402
-from experiments.benchmark import publishing, table  # noqa: E402
+from experiments.benchmark import table, tuning  # noqa: E402
 from experiments.benchmark.comparison import Comparison  # noqa: E402
 from experiments.benchmark.fastnas import FastNas  # noqa: E402
-from experiments.benchmark.from_scratch import RECIPES  # noqa: E402
-from experiments.benchmark.ours import VARIANTS  # noqa: E402
 from experiments.benchmark.peer import prune_and_train  # noqa: E402
 from experiments.benchmark.peer_pruning import Pruner  # noqa: E402
 from experiments.benchmark.peer_settings import FASTNAS, PeerSettings  # noqa: E402
 from experiments.benchmark.peer_teacher import PeerTeacher  # noqa: E402
 from experiments.benchmark.rows import ROWS  # noqa: E402
+from experiments.benchmark.running import UNIFORM  # noqa: E402
 from experiments.benchmark.training import Training  # noqa: E402
-from experiments.benchmark.tuning import tune, tuned  # noqa: E402
 from experiments.benchmark.workload import Workload  # noqa: E402
 from tests.supernet.test_transformers import PADDED, build  # noqa: E402
+from tests.support import ROOT  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -68,20 +66,20 @@ def clock(monkeypatch):
 
 
 def test_the_peer_uses_its_time_and_its_budget_and_is_run_once(workload, tmp_path, clock):
-    comparison, made = Comparison(workload, tmp_path, percent=30, epochs=1), []
+    comparison, made = Comparison(workload, replace(ROWS["unet"], percent=30), tmp_path), []
     settings = PeerSettings(1e-3, schedule="gradual", round_to=1, distill=True)
 
     def make():
         made.append(prune_and_train(workload, comparison.budget, 12, 0, settings))
         return made[-1]
 
-    entry = partial(comparison.entry, "peer.json", make=make, part="validation")
-    first = entry({"seed": 0})
-    assert entry({"seed": 0}) == first
+    entry = partial(comparison.entry, "validation", "peer", 0, make=make)
+    first = entry({"lr": 1})
+    assert entry({"lr": 1}) == first
     assert len(made) == 1
     assert 0.29 < flops_of(made[0]) / flops_of(workload.original) <= 0.3
     assert first["seconds"] == 12
-    assert entry({"seed": 1}, make=lambda: workload.original)["flops"] > first["flops"]
+    assert entry({"lr": 2}, make=lambda: workload.original)["flops"] > first["flops"]
 
 
 def test_the_peer_is_tuned_on_validation_data_alone(workload, tmp_path, monkeypatch):
@@ -96,10 +94,14 @@ def test_the_peer_is_tuned_on_validation_data_alone(workload, tmp_path, monkeypa
 
     monkeypatch.setattr("experiments.benchmark.tuning.prune_and_train", marked)
     planted = replace(workload, metric=perplexity, tests={"test": []})
-    comparison, row = Comparison(planted, tmp_path, 30, 1), replace(ROWS["distilgpt2"], lr=1e-3)
+    monkeypatch.setattr(tuning, "TUNED", tmp_path / "tuned.json")
+    tuning.TUNED.write_text("{}")
+    comparison = Comparison(planted, ROWS["distilgpt2"], tmp_path)
     vars(comparison)["seconds"] = 1
-    tune(comparison, row, ["lr", "ranking"])
-    assert PeerSettings(**tuned(comparison, row)["settings"]) == PeerSettings(4e-3, ranking="local")
+    tuning.tune(comparison, ["lr", "ranking"])
+    assert PeerSettings(**tuning.tuned(comparison)["settings"]) == PeerSettings(
+        4e-3, ranking="local"
+    )
 
 
 def test_the_peer_knows_which_features_it_has_kept(workload):
@@ -159,11 +161,8 @@ def test_fastnas_meets_the_budget_and_knows_which_features_it_has_kept(workload)
     assert torch.equal(model[-2].weight, original[-2].weight[:, pruner.kept_features])
 
 
-def test_every_variant_of_ours_has_valid_settings():
-    for variant in VARIANTS.values():
-        validate(variant.settings, "shrink")
-    for recipe in RECIPES.values():
-        validate(read_recipe(recipe))
+def test_uniform_widths_have_valid_settings():
+    assert validate(UNIFORM, "shrink").shrink.allocation == "uniform"
 
 
 @pytest.mark.parametrize("ranking", ["local", "global"])
@@ -182,49 +181,25 @@ def test_the_peer_keeps_the_channels_that_torch_prunings_own_pruner_keeps(worklo
     torch.testing.assert_close(pruned.state_dict(), expected.state_dict())
 
 
-@pytest.fixture
-def stated(tmp_path, monkeypatch):
-    """The published figures. Publishing then changes only copies."""
-    assert publishing.PAGE.read_text() == publishing.page()
-    monkeypatch.setattr(publishing, "PAGE", Path(shutil.copy(publishing.PAGE, tmp_path)))
-    copied = Path(shutil.copy(table.PUBLISHED, tmp_path))
-    for module in (table, publishing):
-        monkeypatch.setattr(module, "PUBLISHED", copied)
-    return table.published()
+def test_the_manual_has_the_tables_of_the_stored_figures():
+    readme, page = ((ROOT / name).read_text() for name in ("README.md", "docs/benchmark.md"))
+    sections = table.sections(table.published())
+    assert sections["before and after"] in readme
+    assert sections["peers"] in readme
+    assert sections["all figures"] in page
 
 
-def test_publishing_replaces_its_own_rows_and_keeps_the_others(stated, tmp_path):
-    publishing.publish({"unet": stated["unet"] | {"title": "Anew"}})
-    assert table.published() == stated | {"unet": stated["unet"] | {"title": "Anew"}}
-    assert "### Anew" in publishing.PAGE.read_text()
-    assert (tmp_path / "benchmark.png").exists()
+@pytest.mark.parametrize("commits", [["a", "b"], ["a-dirty"]])
+def test_only_figures_of_one_commit_are_published(commits):
+    with pytest.raises(InputError, match="not of one commit"):
+        table.publish({"unet": {"ours": {"commit": commits}}})
 
 
-def test_publishing_keeps_the_other_budgets_of_the_same_original_only(stated, monkeypatch):
-    monkeypatch.setattr(publishing, "draw", lambda *_: None)
-    usual = stated["unet"]["methods"]
-    milder = [usual[0] | {"percent": 50, "machine": ["another"]}]
-    publishing.publish({"unet": stated["unet"] | {"methods": milder}})
-    assert table.published()["unet"]["methods"] == milder + usual
-    assert f"At 50% on another. At 25% on {usual[0]['machine'][0]}." in publishing.PAGE.read_text()
-    publishing.publish({"unet": stated["unet"] | {"methods": usual[:1]}})
-    assert table.published()["unet"]["methods"] == milder + usual[:1]
-    publishing.publish(
-        {"unet": stated["unet"] | {"methods": milder, "original": stated["resnet18"]["original"]}}
-    )
-    assert table.published()["unet"]["methods"] == milder
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_time_to_a_score_lies_between_the_two_that_were_measured(sign):
+    def time_to(score):
+        scores = {"half-time": 70, "ours": 80, "peer": score}
+        figures = {name: {"score": [sign * each]} for name, each in scores.items()}
+        return table.time_to_reach(figures, "peer", sign)
 
-
-def test_a_part_is_shown_by_its_gain_and_the_error_of_that(stated):
-    def scored(method, scores):
-        own = {"method": method, "scores": {"validation": table._spread(scores)}}
-        return stated["unet"]["methods"][0] | own
-
-    methods = [scored("no-refit", [70, 73, 76]), scored("ours", [74, 76]), scored("one", [75.5])]
-    methods += [scored("ours, seed=1", [60]), scored("one, seed=1", [62])]
-    page = table.as_markdown(stated["unet"] | {"original": methods[0], "methods": methods})
-    assert "| no-refit | 25% | 73.00 ± 3.00 | -2.00 ± 2.00 |" in page
-    assert "| ours | 25% | 75.00 ± 1.41 |  |" in page
-    assert "| one, seed=1 | 25% | 62.00 | +2.00 |" in page
-    assert "| one | 25% | 75.50 | +0.50 |" in page
-    assert "original" not in page
+    assert [time_to(each) for each in (69, 75, 80, 81)] == ["≤ 0.5", "0.71", "1.00", "> 1"]

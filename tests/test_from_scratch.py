@@ -44,15 +44,13 @@ def steps(monkeypatch):
 def test_a_rival_gets_the_time_that_the_recipe_took_with_its_seed(
     workload, steps, tmp_path, monkeypatch
 ):
-    def recipe(workload, name, seed, settings):
+    def recipe(workload, seed, settings):
         steps.extend([0] * (4 + seed))
         return workload.original
 
     monkeypatch.setattr(from_scratch, "run_recipe", recipe)
-    comparison = Comparison(workload, tmp_path, percent=40, epochs=0)
-    entries = [
-        run_method(comparison, ROWS["vgg11"], "uniform", seed, "test", {}) for seed in (0, 3)
-    ]
+    comparison = Comparison(workload, replace(ROWS["vgg11"], percent=40), tmp_path)
+    entries = [run_method(comparison, "uniform", seed, "test", {}) for seed in (0, 3)]
     assert [each["seconds"] for each in entries] == [4, 7]
     assert all(each["flops"] <= comparison.budget for each in entries)
 

@@ -6,9 +6,9 @@ from experiments.accelerator.checks import failures, within
 
 
 def test_a_command_replaces_its_own_table_and_nothing_else(tmp_path, monkeypatch):
-    monkeypatch.setattr(harness, "DOCS", tmp_path)
-    page, mark = tmp_path / "results.md", "<!-- `python -m {}` writes this table. -->\n\n"
-    before, after = f"## A\n\nText.\n\n{mark.format('a')}", f"## B\n\n{mark.format('b')}| kept |\n"
+    monkeypatch.setattr(harness, "DOCS", tmp_path / "docs")
+    page, mark = tmp_path / "README.md", "<!-- `python -m {}` writes this table. -->\n\n"
+    before, after = f"## A\n\nText.\n\n{mark.format('a')}", f"More.\n\n{mark.format('b')}| kept |\n"
     page.write_text(before + after)
     for seconds in ("1.5", "2.5"):
         harness.publish("a", ["model", "seconds"], [["tiny", seconds]])

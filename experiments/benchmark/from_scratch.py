@@ -1,4 +1,4 @@
-"""VGG-11, where nothing comes trained: the bundled recipes, and their rivals against the clock."""
+"""VGG-11 from new weights: the recipe `cifar10-quick`, and its rivals against the clock."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -21,13 +21,11 @@ from experiments.benchmark.comparison import Comparison, Entry
 from experiments.benchmark.images import accuracy, cifar_records
 from experiments.benchmark.peer import pruned_until
 from experiments.benchmark.peer_settings import PeerSettings
-from experiments.benchmark.resolution import at_resolution
 from experiments.benchmark.training import Training
 from experiments.benchmark.workload import Workload
 from supernet.tensors import copied
 
 _QUICK = "cifar10-quick"
-RECIPES = {"ours": _QUICK, "prune": "cifar10-prune", "paper": "cifar10-paper"}
 
 _MEAN, _STD = [0.49, 0.48, 0.45], [0.25, 0.24, 0.26]
 _RECIPE = validate(read_recipe(_QUICK))
@@ -45,15 +43,10 @@ class Untrained(Workload):
     pixels: torch.Tensor
     labels: torch.Tensor
 
-    def shortened(self, batches: int) -> "Untrained":
-        return self._first(batches * _RECIPE.retrain.batch_size)
-
     def scored_on(self, part: str) -> "Untrained":
         """The validation images are the last training images."""
-        return self._first(50_000 - _VALIDATION_IMAGES) if part == "validation" else self
-
-    def _first(self, images: int) -> "Untrained":
-        return replace(self, pixels=self.pixels[:images], labels=self.labels[:images])
+        kept = None if part == "test" else -_VALIDATION_IMAGES
+        return replace(self, pixels=self.pixels[:kept], labels=self.labels[:kept])
 
 
 def vgg_on_cifar10(data: Path) -> Untrained:
@@ -78,16 +71,12 @@ def vgg_on_cifar10(data: Path) -> Untrained:
     )
 
 
-def recipe_entry(
-    comparison: Comparison, method: str, seed: int, part: str, overrides: Flat, again: bool = False
-) -> Entry:
-    """A recipe has no time limit. What `ours` took is allowed to the rivals with the same seed."""
-    workload, recipe = comparison.workload, RECIPES[method]
-    assert isinstance(workload, Untrained)
+def recipe_entry(comparison: Comparison, name: str, seed: int, part: str, overrides: Flat) -> Entry:
+    """The recipe has no time limit. What it took is allowed to the rivals with the same seed."""
+    assert isinstance(comparison.workload, Untrained)
     settings = {"budget": str(comparison.budget)} | overrides
-    make = partial(run_recipe, workload.scored_on(part), recipe, seed, settings)
-    settings = read_recipe(recipe) | settings
-    return comparison.method_entry(method, overrides, seed, settings, 0, make, part, again)
+    make = partial(run_recipe, comparison.workload.scored_on(part), seed, settings)
+    return comparison.entry(part, name, seed, settings, make)
 
 
 def rival(
@@ -100,17 +89,17 @@ def rival(
     return seconds, partial(train, workload, comparison.budget, seconds, seed)
 
 
-def run_recipe(workload: Untrained, recipe: str, seed: int, settings: Flat) -> nn.Module:
+def run_recipe(workload: Untrained, seed: int, settings: Flat) -> nn.Module:
     """As a user does, report included. It is given no test images of its own."""
     pixels, labels = workload.pixels.numpy(), workload.labels.numpy()
     with tempfile.TemporaryDirectory() as folder:
         data, out = Path(folder, "images.npz"), Path(folder, "run")
         np.savez(data, x_train=pixels, y_train=labels, x_test=pixels[:100], y_test=labels[:100])
         settings = {"images.mean": _MEAN, "images.std": _STD, "device": "cpu"} | settings
-        result = cafenet.run(
-            recipe, data=data, out=out, seed=seed, baseline=False, settings=settings, quiet=True
+        cafenet.run(
+            _QUICK, data=data, out=out, seed=seed, baseline=False, settings=settings, quiet=True
         )
-        return at_resolution(cafenet.load(out), result["searched"]["widths"])
+        return cafenet.load(out)
 
 
 def fit_original(workload: Untrained) -> None:

@@ -13,11 +13,13 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.classification import MulticlassJaccardIndex
 from torchvision.io import decode_image
 
+from cafenet.engine.hardware import Hardware
 from experiments.benchmark.workload import Batches, Workload
 
 _SIDE = 64
 _CAMVID_CLASSES = 11
 _VOID = 11
+_GROUPS = 8
 
 
 def timm_on_cifar10(data: Path, name: str) -> Workload:
@@ -31,6 +33,17 @@ def timm_on_cifar10(data: Path, name: str) -> Workload:
     return Workload(model, train, validation, {"test": test}, accuracy, F.cross_entropy)
 
 
+def group_norm_resnet(data: Path) -> Workload:
+    """A pretrained ResNet-18. Each group norm starts from its batch norm's scale and shift."""
+    workload = timm_on_cifar10(data, "resnet18.a1_in1k")
+    for name, layer in list(workload.original.named_modules()):
+        if isinstance(layer, nn.BatchNorm2d):
+            norm = nn.GroupNorm(_GROUPS, layer.num_features)
+            norm.weight, norm.bias = layer.weight, layer.bias
+            workload.original.set_submodule(name, norm)
+    return workload
+
+
 def unet_on_camvid(data: Path) -> Workload:
     torch.manual_seed(0)
     model = import_module("examples.unet").UNet(_CAMVID_CLASSES)
@@ -40,6 +53,21 @@ def unet_on_camvid(data: Path) -> Workload:
     )
     loss = nn.CrossEntropyLoss(ignore_index=_VOID)
     return Workload(model, train, validation, {"test": test}, mean_iou, loss)
+
+
+def fit_in_fp32(workload: Workload, epochs: int = 5) -> None:
+    hardware, fit = Hardware.choose("cpu", "fp32"), import_module("examples.plain_training").fit
+    with hardware.training(hardware.place(workload.original)):
+        fit(workload.original, workload.train, workload.loss, epochs)
+
+
+def fit_in_bf16(workload: Workload, epochs: int = 5) -> None:
+    @torch.autocast("cpu", torch.bfloat16)
+    def batch_loss(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
+        return workload.forward(model, batch)[0]
+
+    model = workload.original.to(memory_format=torch.channels_last)
+    import_module("examples.plain_training").fit_batches(model, workload.train, batch_loss, epochs)
 
 
 def accuracy(model: nn.Module, batches: Batches) -> float:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.models.dinov2.modeling_dinov2 import Dinov2Attention
 from transformers.models.distilbert.modeling_distilbert import (
     DistilBertSelfAttention,
     TransformerBlock,
@@ -45,6 +46,8 @@ def head_sizes(model: nn.Module) -> dict[nn.Module, int]:
             sizes[module.out_lin] = module.attention_head_size
         elif isinstance(module, GPT2Attention):
             sizes[module.c_proj] = module.head_dim
+        elif isinstance(module, Dinov2Attention):
+            sizes[module.o_proj] = module.head_dim
     return sizes
 
 
@@ -59,9 +62,10 @@ def last_layer(model: nn.Module) -> tuple[str, nn.Linear | nn.Conv2d]:
 
 
 def ignored_layers(model: nn.Module) -> list[nn.Module]:
-    """The last layer, and DistilBERT's one before it, which costs too little to be worth a cut."""
-    last = last_layer(model)[1]
-    return [last, getattr(model, "pre_classifier", last)]
+    """The last layer, and DistilBERT's one before it, which costs too little to be worth a cut.
+    DINOv2 keeps its hidden width, and a Llama its grouped heads."""
+    kept = ("pre_classifier", "patch_embeddings.projection", "self_attn.q_proj")
+    return [last_layer(model)[1], *(x for name, x in model.named_modules() if name.endswith(kept))]
 
 
 def update_attributes(model: Any) -> None:

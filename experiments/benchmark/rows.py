@@ -2,14 +2,17 @@
 
 import argparse
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import load_model, save_model
+
+from cafenet.engine.hardware import to_contiguous
 from cafenet.errors import InputError
-from experiments.benchmark import from_scratch, held_out, images, text
-from experiments.benchmark.originals import fit_as_in_examples
+from cafenet.files import replacing
+from experiments.benchmark import from_scratch, images, text
 from experiments.benchmark.workload import Workload
 
 
@@ -20,23 +23,13 @@ class Row:
     """The option that gives its data folder."""
     load: Callable[[Path], Workload]
     """From that folder."""
-    metric: str
-    percent: float
-    """The budget."""
-    epochs: float
-    """Each method gets the time that Torch-Pruning takes to prune, and to train so many epochs.
-    With 0, it gets the time that a recipe takes."""
-    lr: float
-    """Where the search for Torch-Pruning's learning rate starts."""
     fit: Callable[[Any], None] | None = None
     """Trains the workload's original. Without it, that has the published weights."""
-    untrained_batches: int | None = None
-    """All that `shrink` may read with `epochs=0`."""
-    seconds: float = 0
-    """Its time limit where versions are compared."""
-    scored_batches: int | None = None
-    """Of the validation data there, if all would take too long."""
-    is_held_out: bool = False
+    metric: str = "accuracy"
+    percent: float = 25
+    """The budget."""
+    epochs: float = 5
+    """Each method gets the time that Torch-Pruning takes to prune, and to train so many epochs."""
 
     @property
     def sign(self) -> int:
@@ -44,107 +37,50 @@ class Row:
         return -1 if self.metric == "perplexity" else 1
 
 
+def _from_timm(title: str, name: str) -> Row:
+    return Row(title, "cifar10", partial(images.timm_on_cifar10, name=name), images.fit_in_fp32)
+
+
 ROWS = {
-    "vgg11": Row(
-        "VGG-11 at half width on CIFAR-10, from new weights",
-        "cifar10",
-        from_scratch.vgg_on_cifar10,
-        "accuracy",
-        percent=25.88,
-        epochs=0,
-        lr=0.08,
-        fit=from_scratch.fit_original,
-    ),
-    "resnet18": Row(
-        "ResNet-18 on 5,000 CIFAR-10 images",
-        "cifar10",
-        partial(images.timm_on_cifar10, name="resnet18.a1_in1k"),
-        "accuracy",
-        percent=25,
-        epochs=5,
-        lr=2e-3,
-        seconds=30,
-        fit=partial(fit_as_in_examples, epochs=5),
-    ),
-    "distilbert": Row(
-        "DistilBERT on SST-2",
-        "sst2",
-        text.distilbert_on_sst2,
-        "accuracy",
-        percent=25,
-        epochs=2,
-        lr=1e-4,
-        seconds=45,
-        untrained_batches=32,
-    ),
+    "resnet18": _from_timm("ResNet-18", "resnet18.a1_in1k"),
+    "mobilenet-v2": _from_timm("MobileNetV2", "mobilenetv2_100.ra_in1k"),
     "unet": Row(
-        "U-Net on CamVid",
-        "camvid",
-        images.unet_on_camvid,
-        "mean IoU",
-        percent=25,
-        epochs=5,
-        lr=4e-3,
-        seconds=15,
-        fit=partial(fit_as_in_examples, epochs=12),
+        "U-Net", "camvid", images.unet_on_camvid, partial(images.fit_in_fp32, epochs=12), "mean IoU"
     ),
+    "distilbert": Row("DistilBERT", "sst2", text.distilbert_on_sst2, epochs=2),
     "distilgpt2": Row(
-        "distilgpt2 on WikiText-2, with a budget for its blocks",
-        "wikitext2",
-        text.language_model_on_wikitext2,
-        "perplexity",
-        percent=60,
-        epochs=0.25,
-        lr=2e-4,
-        seconds=65,
-        scored_batches=16,
+        "distilgpt2", "wikitext2", text.language_model_on_wikitext2, None, "perplexity", 60, 0.25
     ),
-    "mobilenet-v2": Row(
-        "MobileNetV2 on 5,000 CIFAR-10 images",
-        "cifar10",
-        partial(images.timm_on_cifar10, name="mobilenetv2_100.ra_in1k"),
-        "accuracy",
-        percent=25,
-        epochs=5,
-        lr=4e-3,
-        seconds=25,
-        fit=partial(fit_as_in_examples, epochs=5),
-    ),
+    # These two show whether the defaults carry over. Nothing of ours is chosen by their results.
     "resnet18-group-norm": Row(
-        "ResNet-18 with group norm on 5,000 CIFAR-10 images",
-        "cifar10",
-        held_out.group_norm_resnet,
-        "accuracy",
-        percent=25,
-        epochs=5,
-        lr=2e-3,
-        seconds=25,
-        fit=held_out.fit_in_bf16,
-        is_held_out=True,
+        "ResNet-18 with group norm", "cifar10", images.group_norm_resnet, images.fit_in_bf16
     ),
-    "edgenext": Row(
-        "EdgeNeXt-XXS, with convolutions and attention, on 5,000 CIFAR-10 images",
-        "cifar10",
-        held_out.edgenext,
-        "accuracy",
-        percent=50,
-        epochs=5,
-        lr=2e-3,
-        seconds=20,
-        fit=held_out.fit_in_bf16,
-        is_held_out=True,
+    "edgenext": replace(
+        _from_timm("EdgeNeXt", "edgenext_xx_small.in1k"), fit=images.fit_in_bf16, percent=50
+    ),
+    "vgg11": Row(
+        "VGG-11", "cifar10", from_scratch.vgg_on_cifar10, from_scratch.fit_original, percent=25.88
     ),
 }
 
 
-def add_data_options(parser: argparse.ArgumentParser) -> None:
+def add_folder_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, required=True, help="keeps originals and scores")
     for data in dict.fromkeys(row.data for row in ROWS.values()):
-        names = ", ".join(name for name, row in ROWS.items() if row.data == data)
-        parser.add_argument(f"--{data}", type=Path, help=f"the data of {names}")
+        parser.add_argument(f"--{data}", type=Path, help="the folder of that data")
 
 
-def data_folder(name: str, options: argparse.Namespace) -> Path:
-    folder = getattr(options, ROWS[name].data)
-    if not (folder and folder.is_dir()):
-        raise InputError(f"{name} needs the folder of its data: --{ROWS[name].data} PATH.")
-    return folder
+def loaded(name: str, options: argparse.Namespace, rows: dict[str, Row] = ROWS) -> Workload:
+    """An original is trained once, and then kept."""
+    row, weights = rows[name], options.out / "originals" / f"{name}.safetensors"
+    if not ((folder := getattr(options, row.data)) and folder.is_dir()):
+        raise InputError(f"{name} needs the folder of its data: --{row.data} PATH.")
+    workload = row.load(folder)
+    if row.fit:
+        if not weights.exists():
+            row.fit(workload)
+            with replacing(weights) as unfinished:
+                save_model(to_contiguous(workload.original), str(unfinished))
+        load_model(workload.original, weights)
+        workload.original.eval().zero_grad()
+    return workload

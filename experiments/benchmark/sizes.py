@@ -11,22 +11,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 from torch import nn
 
 import cafenet
 from cafenet.cli.process import tune_process
-from experiments.benchmark.originals import original_weights, train_original
 from experiments.benchmark.peer import prune_and_train
 from experiments.benchmark.peer_settings import PeerSettings
-from experiments.benchmark.rows import ROWS, add_data_options, data_folder
+from experiments.benchmark.rows import ROWS, add_folder_options, loaded
+from experiments.benchmark.tuning import TUNED
 from experiments.benchmark.workload import Workload
-from experiments.harness import RESULTS, publish, remembered
+from experiments.harness import publish, remembered
 
 PERCENTS = (40, 16, 6.4)
-MODELS = {"resnet18": "ResNet-18", "distilbert": "DistilBERT"}
+MODELS = ("resnet18", "distilbert")
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,7 @@ class Descents:
         return [self._shrunk((each,), self.seconds / len(PERCENTS))[0] for each in PERCENTS]
 
     def only_the_smallest(self) -> list[nn.Module]:
+        """In one schedule. By default, so much time would go as in `one_call`."""
         return self._shrunk(PERCENTS[-1:], self.seconds)
 
     def chained_peer(self) -> Iterator[nn.Module]:
@@ -69,6 +69,7 @@ class Descents:
             time_limit=seconds,
             loss=workload.loss,
             seed=self.seed,
+            settings={"shrink.schedules": "one"},
             quiet=True,
         )
         return [size.model for size in result.sizes]
@@ -77,17 +78,13 @@ class Descents:
 METHODS = {
     "one_call": "one call with three budgets",
     "three_calls": "three calls",
-    "only_the_smallest": "one call for the smallest alone",
+    "only_the_smallest": "the smallest alone, in one schedule",
     "chained_peer": "Torch-Pruning, each size from the last",
 }
 
 
 def rows(name: str, options: argparse.Namespace) -> Iterator[list[str]]:
-    row = ROWS[name]
-    workload = row.load(data_folder(name, options))
-    if row.fit:
-        train_original(workload, row.fit, original_weights(options.out, name))
-    tuned = json.loads((RESULTS / "benchmark.json").read_text())[name]["tuned"]["25-percent"]
+    workload, tuned = loaded(name, options), json.loads(TUNED.read_text())[name]
     for method in options.methods:
         scores = []
         for seed in options.seeds:
@@ -96,19 +93,18 @@ def rows(name: str, options: argparse.Namespace) -> Iterator[list[str]]:
             scores.append(remembered(path, partial(descents.scores, method))["scores"])
             print(name, method, scores[-1], flush=True)
         cells = [f"{each:.1f}" for each in np.mean(scores, axis=0)]
-        yield [MODELS[name], METHODS[method], *[""] * (len(PERCENTS) - len(cells)), *cells]
+        yield [ROWS[name].title, METHODS[method], *[""] * (len(PERCENTS) - len(cells)), *cells]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--out", type=Path, required=True, help="keeps originals and scores")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--seconds", type=float, default=90, help="for all sizes of one method")
-    add_data_options(parser)
+    add_folder_options(parser)
     options = parser.parse_args()
     tune_process()
     table = [row for name in options.models for row in rows(name, options)]

@@ -1,158 +1,125 @@
-"""Sum up the entries that have been run, as figures and as Markdown."""
+"""Sum up the entries that have been run, and write the manual's tables of them."""
 
 import json
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-import numpy as np
-
-from experiments.benchmark.comparison import Entry
+from cafenet.errors import InputError
+from cafenet.files import write_json
 from experiments.benchmark.rows import ROWS
-from experiments.harness import RESULTS
+from experiments.benchmark.running import PEER, PLAIN_PEER
+from experiments.harness import RESULTS, mean_and_deviation, table_of, write_section
 from flops.budget import format_count
 
-Summary = dict[str, Any]
+Figures = dict[str, dict[str, list[Any]]]
+"""Of one model: by method and by quantity, a value for each seed."""
 
 PUBLISHED = RESULTS / "benchmark.json"
+_COLUMNS = {
+    "original": "original",
+    "ours": "`shrink`",
+    "uniform": "with uniform widths",
+    PLAIN_PEER: "Torch-Pruning",
+    PEER: "with our training",
+}
+_KEPT = ("flops", "params", "seconds", "latency_ms", "machine", "commit")
 
 
-def published() -> dict[str, Summary]:
-    return json.loads(PUBLISHED.read_text()) if PUBLISHED.exists() else {}
-
-
-def summarize(out: Path, part: str) -> dict[str, Summary]:
-    """By row. Those of validation data have names of their own."""
-    rows = {}
-    for name, row in ROWS.items():
-        if not (original := out / name / f"original-{part}.json").exists():
-            continue
-        repeats = defaultdict(list)
-        for file in sorted((out / name).glob(f"*-percent/*-epochs/{part}/[!.]*.json")):
+def summarize(out: Path, part: str) -> dict[str, Figures]:
+    """A score is that of a model's first test set."""
+    models: dict[str, Figures] = {}
+    for name in ROWS:
+        for file in sorted((out / name / part).glob("[!.]*.json")):
             entry = json.loads(file.read_text())
-            asked = entry["asked"]
-            repeats[-asked["percent"], asked["epochs"], asked["method"]].append(entry)
-        rows[name if part == "test" else f"{name}, {part}"] = {
-            "title": row.title,
-            "metric": row.metric,
-            "original": _over_seeds([json.loads(original.read_text())]),
-            "methods": [_method(repeats[key]) for key in sorted(repeats)],
-            "tuned": tuned_in(out / name) if part == "test" else {},
-        }
-    return rows
+            own = models.setdefault(name, {}).setdefault(entry["method"], defaultdict(list))
+            own["score"].append(round(next(iter(entry["scores"].values())), 3))
+            for key in _KEPT:
+                own[key].append(entry[key])
+    return models
 
 
-def tuned_in(folder: Path) -> dict[str, Summary]:
-    """Torch-Pruning's settings by budget: those in that row's folder, or else the published."""
-    files = sorted(folder.glob("*-percent/tuned.json"))
-    own = {file.parent.name: json.loads(file.read_text()) for file in files}
-    return published().get(folder.name, {}).get("tuned", {}) | own
+def publish(models: dict[str, Figures]) -> None:
+    """These models' figures replace their own. The others stay."""
+    commits = {each for own in models.values() for row in own.values() for each in row["commit"]}
+    if len(commits) > 1 or any(each.endswith("dirty") for each in commits):
+        raise InputError(f"The entries are of {sorted(commits)}, and not of one commit.")
+    write_json(PUBLISHED, published() | models)
+    for name, content in sections(published()).items():
+        write_section(f"experiments.benchmark table: {name}", content)
 
 
-def as_markdown(row: Summary) -> str:
-    """On validation data, which an original may have learnt, each method stands beside `ours`."""
-    splits = list(row["original"]["scores"])
-    of_parts = splits == ["validation"]
-    header = ["method", "budget", *(f"{row['metric']}, {split}" for split in splits)]
-    header += ["gain"] * of_parts
-    header += ["seeds", "FLOPs", "parameters", "speed-up", "seconds", "allowed"]
-    lines = [header, ["---"] + ["---:"] * (len(header) - 1)]
-    if not of_parts:
-        original = row["original"]
-        lines.append(["original", "", *_scores(original), "", *_costs(original), *[""] * 3])
-    for each in row["methods"]:
-        flops, params = _costs(each)
-        lines.append(
-            [
-                each["method"],
-                f"{each['percent']:g}%",
-                *_scores(each),
-                *([_gain(each, row["methods"])] if of_parts else []),
-                str(len(each["seeds"])),
-                flops + " (over budget)" * (max(each["flops"]) > each["budget"]),
-                params,
-                f"{np.mean([before / after for before, after in each['latency_ms']]):.1f}",
-                f"{np.mean(each['seconds']):.0f}",
-                _time_range(each["allowed"]),
-            ]
-        )
-    table = "".join(f"| {' | '.join(each)} |\n" for each in lines)
-    title = row["title"] + ", on validation data" * of_parts
-    return f"### {title}\n\n{table}\n{_machines(row['methods'])}\n"
+def published() -> dict[str, Figures]:
+    return json.loads(PUBLISHED.read_text())
 
 
-def _method(entries: list[Entry]) -> Summary:
-    asked = [entry["asked"] for entry in entries]
-    return {
-        **{key: asked[0][key] for key in ("method", "percent", "budget", "epochs")},
-        "seeds": [each["seed"] for each in asked],
-        **_over_seeds(entries),
-        **{key: [entry[key] for entry in entries] for key in ("seconds", "latency_ms")},
-        "allowed": _distinct([round(each["allowed"], 2) for each in asked]),
-        "settings": _distinct([each["settings"] for each in asked]),
-    }
-
-
-def _over_seeds(entries: list[Entry]) -> Summary:
-    splits = entries[0]["scores"]
-    return {
-        "scores": {each: _spread([entry["scores"][each] for entry in entries]) for each in splits},
-        **{key: [entry[key] for entry in entries] for key in ("flops", "params")},
-        **{key: _distinct([entry[key] for entry in entries]) for key in ("machine", "versions")},
-    }
-
-
-def _spread(scores: list[float]) -> Summary:
-    return {
-        "mean": round(np.mean(scores), 3),
-        "std": round(np.std(scores, ddof=1), 3) if len(scores) > 1 else None,
-        "by seed": [round(score, 3) for score in scores],
-    }
-
-
-def _distinct(values: list[Any]) -> list[Any]:
-    return [value for index, value in enumerate(values) if value not in values[:index]]
-
-
-def _scores(summary: Summary) -> list[str]:
-    return [
-        f"{each['mean']:.2f}" + ("" if each["std"] is None else f" ± {each['std']:.2f}")
-        for each in summary["scores"].values()
+def sections(models: dict[str, Figures]) -> dict[str, str]:
+    header = ["model", *_COLUMNS.values(), "our time to their scores"]
+    trained = [
+        _beside_peers(name, models[name]) for name in ROWS if name in models.keys() - {"vgg11"}
     ]
+    return {
+        "before and after": _before_and_after(models["resnet18"]),
+        "peers": table_of(header, trained),
+        "all figures": all_figures(models),
+    }
 
 
-def _gain(method: Summary, methods: list[Summary]) -> str:
-    """Over `ours` with the same `--set`, with the standard error of that difference."""
-    _, *overrides = method["method"].split(", ")
-    key = (", ".join(["ours", *overrides]), method["percent"], method["epochs"])
-    ours = [each for each in methods if (each["method"], each["percent"], each["epochs"]) == key]
-    if ours in ([], [method]):
-        return ""
-    own, usual = (each["scores"]["validation"]["by seed"] for each in (method, *ours))
-    gain = f"{np.mean(own) - np.mean(usual):+.2f}"
-    if min(len(own), len(usual)) == 1:
-        return gain
-    return f"{gain} ± {np.sqrt(sum(np.var(each, ddof=1) / len(each) for each in (own, usual))):.2f}"
+def all_figures(models: dict[str, Figures]) -> str:
+    header = ["model", "method", "score", "FLOPs", "parameters", "speed-up", "seconds"]
+    rows = [row for name in ROWS if name in models for row in _in_full(name, models[name])]
+    machines = defaultdict(list)
+    for name, figures in models.items():
+        for machine in sorted({each for own in figures.values() for each in own["machine"]}):
+            machines[machine].append(ROWS[name].title)
+    origins = (f"{machine} ({', '.join(titles)})" for machine, titles in machines.items())
+    return f"{table_of(header, rows)}\n\nMeasured on: {'. '.join(origins)}."
 
 
-def _machines(methods: list[Summary]) -> str:
-    budgets = defaultdict(list)
-    for each in methods:
-        for machine in each["machine"]:
-            budgets[machine].append(f"{each['percent']:g}%")
-    if len(budgets) == 1:
-        return f"On {next(iter(budgets))}."
-    return " ".join(
-        f"At {' and '.join(_distinct(own))} on {each}." for each, own in budgets.items()
-    )
+def time_to_reach(figures: Figures, peer: str, sign: int) -> str:
+    """Our share of the peer's time. Between half and all of it, the score is taken to rise evenly
+    with the time's logarithm."""
+    if not {"half-time", peer} <= figures.keys():
+        return "not measured"
+    half, whole, aim = (sign * fmean(figures[x]["score"]) for x in ("half-time", "ours", peer))
+    if half >= aim:
+        return "≤ 0.5"
+    return "> 1" if whole < aim else f"{2 ** ((aim - whole) / (whole - half)):.2f}"
 
 
-def _time_range(seconds: list[float]) -> str:
-    """Empty for a method without a limit."""
-    if not any(seconds):
-        return ""
-    return " to ".join(_distinct([f"{min(seconds):.0f}", f"{max(seconds):.0f}"]))
+def _beside_peers(name: str, figures: Figures) -> list[str]:
+    row = ROWS[name]
+    scores = (mean_and_deviation(figures[x]["score"]) if x in figures else "" for x in _COLUMNS)
+    times = dict.fromkeys(time_to_reach(figures, peer, row.sign) for peer in (PLAIN_PEER, PEER))
+    return [f"{row.title}, {row.metric}", *scores, " and ".join(times)]
 
 
-def _costs(summary: Summary) -> list[str]:
-    return [format_count(float(np.mean(summary[key]))) for key in ("flops", "params")]
+def _before_and_after(figures: Figures) -> str:
+    times = map(fmean, zip(*figures["ours"]["latency_ms"], strict=True))
+    rows = [
+        [name, f"{fmean(own['score']):.2f}%", *_costs(own), f"{ms:.1f} ms"]
+        for name, own, ms in zip(
+            ("original", f"after {fmean(figures['ours']['seconds']):.0f} seconds"),
+            (figures["original"], figures["ours"]),
+            times,
+            strict=True,
+        )
+    ]
+    return table_of(["ResNet-18", "accuracy", "FLOPs", "parameters", "latency"], rows)
+
+
+def _in_full(name: str, figures: Figures) -> Iterator[list[str]]:
+    original = figures["original"]
+    title = f"{ROWS[name].title}, {ROWS[name].metric}"
+    yield [title, "original", mean_and_deviation(original["score"]), *_costs(original), "", ""]
+    for method in sorted(figures.keys() - {"original"}):
+        own = figures[method]
+        speed_up = fmean(before / after for before, after in own["latency_ms"])
+        times = f"{speed_up:.1f}", f"{fmean(own['seconds']):.0f}"
+        yield ["", method, mean_and_deviation(own["score"]), *_costs(own), *times]
+
+
+def _costs(own: dict[str, list[Any]]) -> list[str]:
+    return [format_count(fmean(own[key])) for key in ("flops", "params")]

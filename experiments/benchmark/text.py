@@ -60,14 +60,14 @@ def language_model_on_wikitext2(data: Path) -> Workload:
     model = AutoModelForCausalLM.from_pretrained(
         _DISTILGPT2, use_cache=False, dtype=torch.float32
     ).eval()
-    training, test = (_passages(data / name, tokenizer) for name in ("valid.txt", "test.txt"))
+    training, test = (passages(data / name, tokenizer) for name in ("valid.txt", "test.txt"))
     kept = len(training) * 9 // 10
     mixed = torch.randperm(kept, generator=torch.Generator().manual_seed(0))
     return Workload(
         model,
-        Shuffled(_for_next_token(training[mixed])),
-        _for_next_token(training[kept:]),
-        {"test": _for_next_token(test[::_TEST_STRIDE])},
+        Shuffled(for_next_token(training[mixed])),
+        for_next_token(training[kept:]),
+        {"test": for_next_token(test[::_TEST_STRIDE])},
         perplexity,
         exempt_flops=_TOKENS_PER_PASSAGE * model.lm_head.weight.numel(),
     )
@@ -97,11 +97,11 @@ def _by_length(lines: list[str], tokenizer: Any) -> list[dict[str, torch.Tensor]
     return batches
 
 
-def _passages(file: Path, tokenizer: Any) -> torch.Tensor:
+def passages(file: Path, tokenizer: Any, length: int = _TOKENS_PER_PASSAGE) -> torch.Tensor:
     tokens = torch.tensor(tokenizer(file.read_text(encoding="utf-8"), verbose=False).input_ids)
-    return tokens.unfold(0, _TOKENS_PER_PASSAGE, _TOKENS_PER_PASSAGE)
+    return tokens.unfold(0, length, length)
 
 
-def _for_next_token(passages: torch.Tensor) -> list[dict[str, torch.Tensor]]:
+def for_next_token(passages: torch.Tensor) -> list[dict[str, torch.Tensor]]:
     batches = passages.contiguous().split(_PASSAGES_PER_BATCH)
     return [{"input_ids": batch, "labels": batch} for batch in batches]

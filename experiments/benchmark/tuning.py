@@ -1,5 +1,6 @@
 """Choose a peer's settings on validation data, one at a time, with a seed of their own."""
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
@@ -22,22 +23,23 @@ from experiments.benchmark.peer_settings import (
     OUR_TRAINING,
     PeerSettings,
 )
-from experiments.benchmark.rows import Row
-from experiments.benchmark.table import tuned_in
 from experiments.benchmark.workload import Workload
+from experiments.harness import RESULTS
 
+TUNED = RESULTS / "peer_settings.json"
 # The best rate depends on all else.
-SWEEP = (*CHOICES, "lr", *OUR_TRAINING, "lr")
-
+_SWEEP = (*CHOICES, "lr", *OUR_TRAINING, "lr")
 _SEED = 100
 
 
-def tune(comparison: Comparison, row: Row, sweep: Sequence[str] = SWEEP) -> None:
+def tuned(comparison: Comparison) -> dict[str, Any]:
+    return json.loads(TUNED.read_text()).get(comparison.folder.name, {})
+
+
+def tune(comparison: Comparison, sweep: Sequence[str] = _SWEEP) -> None:
     """It starts from the last choice, which is stored after each setting, and repeats no trial."""
-    score = cache(partial(_trial, comparison, row.sign))
-    last = tuned(comparison, row)
-    best = PeerSettings(**last["settings"]) if last else PeerSettings(row.lr)
-    plain = PeerSettings(**last["plain"]) if last else best
+    score, last = cache(partial(_trial, comparison)), tuned(comparison)
+    best, plain = (PeerSettings(**last.get(key, {})) for key in ("settings", "plain"))
     for name in sweep:
         if name == "lr":
             best = _with_best_rate(best, score)
@@ -45,40 +47,18 @@ def tune(comparison: Comparison, row: Row, sweep: Sequence[str] = SWEEP) -> None
             others = [replace(best, **each) for each in (CHOICES | OUR_TRAINING)[name]]
             best = max([best, *others], key=score)
         plain = best if best.is_plain else plain
-        choice = {
-            "settings": asdict(best),
-            "plain": asdict(plain),
-            "percent": comparison.percent,
-            "epochs": comparison.epochs,
-            "trials": score.cache_info().currsize,
-        }
-        _store(comparison, (last or {}) | choice)
+        _store(comparison, settings=best, plain=plain)
     print(f"Chosen: {best}")
 
 
-def tune_fastnas(comparison: Comparison, row: Row) -> None:
+def tune_fastnas(comparison: Comparison) -> None:
     """It starts from the training that Torch-Pruning has chosen."""
-    score, last = cache(partial(_trial, comparison, row.sign)), required_choice(comparison, row)
-    best = PeerSettings(**last["settings"] | FASTNAS)
+    score = cache(partial(_trial, comparison))
+    best = PeerSettings(**tuned(comparison).get("settings", {}) | FASTNAS)
     for choices in FASTNAS_CHOICES.values():
         best = max([best, *(replace(best, **each) for each in choices)], key=score)
-    best = _with_best_rate(best, score)
-    trials = score.cache_info().currsize
-    _store(comparison, last | {"fastnas": asdict(best), "fastnas trials": trials})
+    _store(comparison, fastnas=(best := _with_best_rate(best, score)))
     print(f"Chosen: {best}")
-
-
-def required_choice(comparison: Comparison, row: Row, key: str = "settings") -> dict[str, Any]:
-    if key not in (choice := tuned(comparison, row) or {}):
-        command = "tune --fastnas" if key == "fastnas" else "tune"
-        raise InputError(f"That peer has no settings for this model yet. Run `{command}` first.")
-    return choice
-
-
-def tuned(comparison: Comparison, row: Row) -> dict[str, Any] | None:
-    """The choice for this budget, or else that for the row's own."""
-    choices = tuned_in(comparison.folder)
-    return choices.get(f"{comparison.percent:g}-percent") or choices.get(f"{row.percent:g}-percent")
 
 
 def peer_job(
@@ -94,8 +74,9 @@ def peer_job(
     return seconds, partial(prune_and_train, workload, comparison.budget, seconds, seed, settings)
 
 
-def _store(comparison: Comparison, choice: dict[str, Any]) -> None:
-    write_json(comparison.folder / f"{comparison.percent:g}-percent" / "tuned.json", choice)
+def _store(comparison: Comparison, **choices: PeerSettings) -> None:
+    own = tuned(comparison) | {key: asdict(each) for key, each in choices.items()}
+    write_json(TUNED, json.loads(TUNED.read_text()) | {comparison.folder.name: own})
 
 
 def _matters(name: str, settings: PeerSettings, workload: Workload) -> bool:
@@ -116,14 +97,14 @@ def _with_best_rate(best: PeerSettings, score: Callable[[PeerSettings], float]) 
     return best
 
 
-def _trial(comparison: Comparison, sign: int, settings: PeerSettings) -> float:
+def _trial(comparison: Comparison, settings: PeerSettings) -> float:
     seconds, make = peer_job(comparison, _SEED, "validation", settings)
     asked = {"settings": asdict(settings), "allowed": seconds}
     try:
-        entry = comparison.entry(f"tuning/{digest(settings)}.json", asked, make, "validation")
+        entry = comparison.entry("tuning", digest(settings), _SEED, asked, make)
     except InputError as error:
         print(f"{settings}: {error}", flush=True)
         return -math.inf
     score = entry["scores"]["validation"]
     print(f"{score:.2f} with {settings}", flush=True)
-    return -math.inf if math.isnan(score) else sign * score
+    return -math.inf if math.isnan(score) else comparison.row.sign * score

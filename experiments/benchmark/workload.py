@@ -1,8 +1,7 @@
 """What all methods get alike: a trained model, its data, its loss and its metric."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,12 +25,6 @@ class Workload:
     """None where the model returns its own."""
     exempt_flops: int = 0
     """Of the original's FLOPs, those that a budget in percent does not apply to."""
-
-    def shortened(self, batches: int) -> "Workload":
-        """With only the first so many batches of each part."""
-        train, validation = (list(islice(each, batches)) for each in (self.train, self.validation))
-        tests = {name: list(islice(each, batches)) for name, each in self.tests.items()}
-        return replace(self, train=train, validation=validation, tests=tests)
 
     def forward(self, model: nn.Module, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
         """The loss and the logits."""
@@ -66,8 +59,4 @@ class Workload:
 
 
 def inputs_of(batch: Any) -> torch.Tensor:
-    return batch["input_ids"] if isinstance(batch, Mapping) else batch[0]
-
-
-def labels_of(batch: Any) -> torch.Tensor:
-    return batch["labels"] if isinstance(batch, Mapping) else batch[1]
+    return next(iter(batch.values())) if isinstance(batch, Mapping) else batch[0]
