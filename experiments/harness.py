@@ -1,6 +1,8 @@
 """What the commands share: where they write, and how they name the machine."""
 
+import argparse
 import json
+import os
 import platform
 import re
 import resource
@@ -63,6 +65,16 @@ def write_section(module: str, content: str) -> None:
         if mark in (text := page.read_text("utf-8")):
             text = old.sub(lambda _: f"{mark}{content}\n\n", text)
             page.write_text(text.rstrip() + "\n", "utf-8")
+
+
+def is_changed(parser: argparse.ArgumentParser, options: argparse.Namespace) -> bool:
+    """Whether more than folders was given, so that the table is not the manual's."""
+    given = {key: each for key, each in vars(options).items() if not isinstance(each, Path)}
+    return any(each != parser.get_default(key) for key, each in given.items())
+
+
+def hide_gpus() -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def machine() -> str:

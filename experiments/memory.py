@@ -16,7 +16,7 @@ import torchvision
 from torch import nn
 
 import cafenet
-from experiments.harness import in_own_process, peak_gb, publish
+from experiments.harness import hide_gpus, in_own_process, peak_gb, publish
 
 MODELS = {"resnet18": "25%", "distilbert": "50%"}
 # The batches, and the epochs of `shrink`.
@@ -96,6 +96,7 @@ def llama_row(hidden: int, mlp: int, layers: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=("training", "llamas"))
+    hide_gpus()
     if parser.parse_args().study == "llamas":
         header = ["parameters", "width", "layers", "weights, GB", "result, GB", "beyond both, GB"]
         rows = [in_own_process(llama_row, *each) for each in LLAMAS]

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Collection, Iterator
-from typing import Literal, get_args, get_origin
+from itertools import chain
+from typing import Annotated, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
@@ -81,15 +82,15 @@ def _table(
     )
     for name, field in fields.items():
         default = "[by preset](#presets)" if name in of_presets else _shown(field.default)
+        options = (field.annotation, *get_args(field.annotation))
+        inner = (get_args(each)[1] for each in options if get_origin(each) is Annotated)
         values = [
             f"{word} {getattr(rule, bound):,}"
-            for rule in field.metadata
+            for rule in chain(field.metadata, *(getattr(each, "metadata", ()) for each in inner))
             for bound, word in _BOUNDS.items()
             if hasattr(rule, bound)
         ]
-        for option in (field.annotation, *get_args(field.annotation)):
-            if get_origin(option) is Literal:
-                values = [", ".join(map(str, get_args(option)))]
+        values += [str(x) for own in options if get_origin(own) is Literal for x in get_args(own)]
         meaning = " ".join((field.description or "").split())
         yield f"| `{name}` | {default} | {', '.join(values)} | {meaning} |"
 

@@ -203,3 +203,8 @@ def test_the_time_to_a_score_lies_between_the_two_that_were_measured(sign):
         return table.time_to_reach(figures, "peer", sign)
 
     assert [time_to(each) for each in (69, 75, 80, 81)] == ["≤ 0.5", "0.71", "1.00", "> 1"]
+
+
+def test_a_partial_run_does_not_replace_a_models_published_figures():
+    with pytest.raises(InputError, match=r"unet lacks .*uniform"):
+        table.publish({"unet": {"ours": {"commit": ["a"]}}})

@@ -139,7 +139,9 @@ class Shrinker:
             deadline = self._deadline(kept_share(context.net, constraints), of_a_size)
             checkpoint = self._checkpoint(role, name)
             plan = ToBudget(checkpoint, context, constraints, stages, tuner, deadline)
-            net, facts = self._descended(net, method, plan, role == "searched")
+            # A single size answers for all of the way down.
+            top = context.net if len(budgets) == 1 and name in budgets else net
+            net, facts = self._descended(net, top, method, plan, role == "searched")
             if name in budgets:
                 sizes[name] = self._size(self._file_name(role, name), net, facts)
             done += count
@@ -177,17 +179,18 @@ class Shrinker:
         return {"searched": "shrink", "uniform": "uniform"}.get(file, f"shrink to {file}")
 
     def _descended(
-        self, start: Supernet, method: Pruning, plan: ToBudget, is_recorded: bool
+        self, start: Supernet, top: Supernet, method: Pruning, plan: ToBudget, is_recorded: bool
     ) -> tuple[Supernet, dict[str, Any]]:
-        """The network, and what the safeguards say of it."""
+        """The network, and what the safeguards say of it. They judge all training since `top`."""
         context = self.context
         net = descend(start, method, plan, context.writer if is_recorded else None)[0]
         best = plan.finish(net)
         collapsed = self._has_collapsed(best)
         # The training between the cuts may have done harm too. Only cutting again without it
         # tells, for which a time limit has no room unless there is a sign.
-        if plan.tuner and plan.stages[1:] and (best is not net or collapsed or not plan.deadline):
-            cut = descend(start, method, replace(plan, tuner=None), None)[0]
+        stages = plan.stages if top is start else self._stages(top, plan.constraints)
+        if plan.tuner and stages[1:] and (best is not net or collapsed or not plan.deadline):
+            cut = descend(top, method, replace(plan, tuner=None, stages=stages), None)[0]
             is_better = partial(has_improved, context.task, cut.model, best.model)
             if not context.runtime.ranks.from_leader(is_better):
                 best, collapsed = cut, self._has_collapsed(cut)

@@ -271,7 +271,8 @@ class ShrinkSettings(ScheduleSettings):
     """What the loss of dropping a block counts for, beside that of channels. With training, it is
     at least a stage's mildness: 1 if the stage keeps half of the cost, and 0.25 for a quarter."""
     unmeasured_discount: float = Field(default=0.0, ge=0, le=1)
-    """Times that mildness, how far channels count less where too few examples measured them."""
+    """With training: how much less channels count where too few examples measured them. It is
+    multiplied by that mildness."""
     stages: Annotated[int, Field(ge=1, le=100)] | Literal["auto"] = "auto"
     """The number of cuts, up to 100. Each keeps the same share of the cost. `auto` goes by
     `stage_keeps`. With `max_drop`, each keeps four fifths."""

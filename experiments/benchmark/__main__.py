@@ -3,7 +3,7 @@
     python -m experiments.benchmark run resnet18 --out DIR --cifar10 cifar-10-batches-bin
     python -m experiments.benchmark table --out DIR
 
-`tune` chooses a peer's settings anew. To try other settings of ours without the test set:
+`tune` goes on from a peer's stored settings. To try others of ours without the test set:
 
     ... run resnet18 --methods ours --score-on validation --set shrink.distill=0
 
@@ -12,7 +12,6 @@ The same command continues after a kill.
 """
 
 import argparse
-import os
 import sys
 from itertools import product
 
@@ -24,6 +23,7 @@ from experiments.benchmark.rows import ROWS, add_folder_options, loaded
 from experiments.benchmark.running import methods_of, run_method
 from experiments.benchmark.table import all_figures, publish, summarize
 from experiments.benchmark.tuning import tune, tune_fastnas
+from experiments.harness import hide_gpus
 
 
 def tune_rows(options: argparse.Namespace) -> None:
@@ -78,8 +78,7 @@ def main() -> None:
     running.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     running.add_argument("--set", action="append", metavar="KEY=VALUE", help="a setting of ours")
     options = parser.parse_args()
-    # Else the entries would name a GPU as their machine.
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    hide_gpus()
     tune_process()
     try:
         {"tune": tune_rows, "run": run_rows, "table": write_table}[options.step](options)

@@ -22,7 +22,7 @@ from experiments.benchmark.peer_settings import PeerSettings
 from experiments.benchmark.rows import ROWS, add_folder_options, loaded
 from experiments.benchmark.tuning import TUNED
 from experiments.benchmark.workload import Workload
-from experiments.harness import publish, remembered
+from experiments.harness import hide_gpus, is_changed, publish, remembered
 
 PERCENTS = (40, 16, 6.4)
 MODELS = ("resnet18", "distilbert")
@@ -106,13 +106,11 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=90, help="for all sizes of one method")
     add_folder_options(parser)
     options = parser.parse_args()
+    hide_gpus()
     tune_process()
     table = [row for name in options.models for row in rows(name, options)]
-    publish(
-        "experiments.benchmark.sizes",
-        ["model", "method", *(f"{each}%" for each in PERCENTS)],
-        table,
-    )
+    header = ["model", "method", *(f"{each}%" for each in PERCENTS)]
+    publish("experiments.benchmark.sizes", header, table, only_print=is_changed(parser, options))
 
 
 if __name__ == "__main__":

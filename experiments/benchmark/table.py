@@ -46,8 +46,12 @@ def publish(models: dict[str, Figures]) -> None:
     commits = {each for own in models.values() for row in own.values() for each in row["commit"]}
     if len(commits) > 1 or any(each.endswith("dirty") for each in commits):
         raise InputError(f"The entries are of {sorted(commits)}, and not of one commit.")
-    write_json(PUBLISHED, published() | models)
-    for name, content in sections(published()).items():
+    stated = published()
+    for name, figures in models.items():
+        if missing := sorted({"ours", *stated.get(name, ())} - figures.keys()):
+            raise InputError(f"Nothing is published, since {name} lacks {', '.join(missing)}.")
+    write_json(PUBLISHED, stated | models)
+    for name, content in sections(stated | models).items():
         write_section(f"experiments.benchmark table: {name}", content)
 
 

@@ -22,7 +22,15 @@ from experiments.benchmark.peer_settings import PeerSettings
 from experiments.benchmark.rows import add_folder_options, loaded
 from experiments.benchmark.transformers_to_cut import CUT
 from experiments.benchmark.workload import Workload
-from experiments.harness import in_own_process, mean_and_deviation, peak_gb, publish, remembered
+from experiments.harness import (
+    hide_gpus,
+    in_own_process,
+    is_changed,
+    mean_and_deviation,
+    peak_gb,
+    publish,
+    remembered,
+)
 
 
 class Case(NamedTuple):
@@ -132,11 +140,14 @@ def main() -> None:
     )
     add_folder_options(parser)
     parser.add_argument("--only", nargs="+", choices=CASES, help="these; then it only prints")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], help="of a search")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     options = parser.parse_args()
+    hide_gpus()
     table = [row for name in options.only or CASES for row in rows(name, options)]
     header = ["model", "method", "score", "CPU seconds", "peak GB"]
-    publish("experiments.benchmark.untrained", header, table, only_print=bool(options.only))
+    publish(
+        "experiments.benchmark.untrained", header, table, only_print=is_changed(parser, options)
+    )
 
 
 def _parameters(model: nn.Module) -> int:

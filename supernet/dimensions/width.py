@@ -17,7 +17,9 @@ from supernet.huggingface.adapters import forget_checkpoint
 from supernet.huggingface.modeling_pruned import make_saveable
 from supernet.layout import Layout, Slicer
 from supernet.recording import Ids
+from supernet.tensors import aliased
 from supernet.variables import Variable
+from supernet.widened import Widened, as_stored
 
 
 class Width:
@@ -36,9 +38,10 @@ class Width:
         return self._slicer.sliced(positions, keep_statistics)
 
     def extracted(self, model: nn.Module, widths: Widths, pattern: int) -> nn.Module:
-        return released(
-            self.layout.resized(model, self.layout.positions(self.atoms(widths, pattern)))
-        )
+        small = self.layout.resized(model, self.layout.positions(self.atoms(widths, pattern)))
+        if any(isinstance(each, Widened) for each in small.parameters()):
+            small = aliased(small, lambda matrix: as_stored(matrix).float())
+        return released(small)
 
     def reorder(self, orders: Sequence[Ids]) -> None:
         """Narrow widths then keep the first atoms of `orders`. No tensor moves."""

@@ -2,8 +2,10 @@ import pytest
 import torch
 from torch import nn
 
+import cafenet
 from cafenet.errors import InputError
 from cafenet.methods.pruning import Pruning
+from cafenet.tasks.dry_run import working_copy
 from cafenet.tasks.footprint import check_memory
 from supernet.widened import as_stored
 from tests.support import blobs, mlp, shrink
@@ -86,3 +88,10 @@ def test_a_model_that_cannot_fit_is_refused_before_it_runs_with_what_it_needs(mo
     monkeypatch.setattr("cafenet.tasks.footprint.free_bytes", lambda device: 100)
     with pytest.raises(InputError, match="needs at least"):
         shrink(mlp(8, 32, 3), blobs(), epochs=0)
+
+
+def test_what_is_extracted_of_widened_weights_is_a_plain_model():
+    model = working_copy(mlp(8, 32, 3).bfloat16(), torch.device("cpu"), shares=True)
+    net = cafenet.Supernet(model, torch.zeros(2, 8), shares=True)
+    small = net.extract(net.uniform(0.5)).bfloat16()
+    assert small(torch.zeros(2, 8).bfloat16()).dtype == torch.bfloat16

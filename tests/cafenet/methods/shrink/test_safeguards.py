@@ -34,9 +34,10 @@ def trained():
     return model
 
 
-@pytest.mark.parametrize("stages", [1, 3])
-def test_a_training_that_does_harm_is_discarded(trained, stages):
+@pytest.mark.parametrize(("stages", "schedules"), [(1, "one"), (3, "one"), (3, "each")])
+def test_a_training_that_does_harm_is_discarded(trained, stages, schedules):
     settings = {"shrink.stages": stages, "shrink.cutting_share": 0.8, "shrink.distill": 0.0}
+    settings |= {"shrink.schedules": schedules}
     result = shrink(trained, TRAIN, epochs=3, optimizer=uphill, settings=settings)
     assert result.small.metric > result.original.metric - 3
     assert result["training_discarded"]
