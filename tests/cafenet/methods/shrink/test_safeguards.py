@@ -111,3 +111,17 @@ def test_embeddings_that_are_all_alike_have_collapsed(trained):
     constant[0].weight.data.zero_()
     assert has_collapsed(task, trained, constant)
     assert not has_collapsed(task, trained, trained)
+
+
+def test_stages_with_a_schedule_each_are_also_cut_from_the_original_without_training(
+    trained, monkeypatch
+):
+    starts, measure = [], Pruning.measure
+
+    def noting(self, net, stage):
+        starts.append(net is self.context.net)
+        measure(self, net, stage)
+
+    monkeypatch.setattr(Pruning, "measure", noting)
+    shrink(trained, TRAIN, epochs=2, settings={"shrink.stages": 2, "shrink.schedules": "each"})
+    assert starts == [True, False] * 2

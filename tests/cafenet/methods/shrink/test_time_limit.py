@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from cafenet.engine.optimizer import Optimizer
 from cafenet.errors import InputError
+from cafenet.methods.pruning import Pruning
 from cafenet.recipes.schema import ShrinkSettings
 from tests.support import blobs, mlp, read_json, shrink
 
@@ -192,10 +193,13 @@ def test_with_ample_time_each_stage_of_a_deep_budget_trains_to_its_own_end(clock
     assert len(result["stages"]) == 2
 
 
-def test_a_resumed_run_keeps_its_schedules_though_little_time_is_left(clock):
-    clock.killed_at = 330
+def test_a_resumed_run_keeps_its_schedules_though_little_time_is_left(clock, monkeypatch):
+    clock.killed_at = 150
     with pytest.raises(Killed):
         clock.timed(budget="10%", time_limit=400, out="run")
-    result, seconds = clock.timed(budget="10%", out="run")
-    assert [each["flops"] > WEIGHTS / 10 for each in result["stages"]] == [True, False]
-    assert seconds < 400 - 330 + 50
+    assert not Path("run/checkpoints/shrink.safetensors").exists()
+    monkeypatch.setattr("cafenet.methods.shrink._PASSES_FOR_A_SCHEDULE_EACH", 300)
+    cuts, measure = [], Pruning.measure
+    monkeypatch.setattr(Pruning, "measure", lambda *call: cuts.append(call[2]) or measure(*call))
+    clock.timed(budget="10%", out="run")
+    assert [stage.number for stage in cuts] == [2]
