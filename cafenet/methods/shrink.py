@@ -162,7 +162,7 @@ class Shrinker:
         waypoints = {f"stage {each.number}": last.within(each.budget) for each in stages}
         if not waypoints or (choice := context.recipe.shrink.schedules) == "one":
             return {}
-        # A resumed call has less time, and goes on as it began.
+        # A resumed call may be timed otherwise, and goes on as it began.
         for begun, kept in (("stage 1", waypoints), (name, {})):
             if context.writer and context.writer.has_checkpoint(self._checkpoint(role, begun)):
                 return kept

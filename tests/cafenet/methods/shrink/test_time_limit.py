@@ -193,12 +193,14 @@ def test_with_ample_time_each_stage_of_a_deep_budget_trains_to_its_own_end(clock
     assert len(result["stages"]) == 2
 
 
-def test_a_resumed_run_keeps_its_schedules_though_little_time_is_left(clock, monkeypatch):
+def test_a_resumed_run_keeps_its_schedules_though_the_time_no_longer_seems_ample(
+    clock, monkeypatch
+):
     clock.killed_at = 150
     with pytest.raises(Killed):
         clock.timed(budget="10%", time_limit=400, out="run")
     assert not Path("run/checkpoints/shrink.safetensors").exists()
-    monkeypatch.setattr("cafenet.methods.shrink._PASSES_FOR_A_SCHEDULE_EACH", 300)
+    monkeypatch.setattr("cafenet.methods.shrink._PASSES_FOR_A_SCHEDULE_EACH", 1e9)
     cuts, measure = [], Pruning.measure
     monkeypatch.setattr(Pruning, "measure", lambda *call: cuts.append(call[2]) or measure(*call))
     clock.timed(budget="10%", out="run")
