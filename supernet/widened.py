@@ -51,7 +51,7 @@ class Widened(torch.Tensor):
         is_parameter = isinstance(self, torch.nn.Parameter)
         return torch.nn.Parameter(twin, self.requires_grad) if is_parameter else twin
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Widened({self.stored!r})"
 
 
