@@ -170,9 +170,13 @@ class Shrinker:
 
     @cached_property
     def _has_ample_time(self) -> bool:
-        seconds, ranks = self._seconds, self.context.runtime.ranks
-        passes = seconds and seconds / max(self._pass_seconds, 1e-9)
-        return ranks.from_leader(lambda: (passes or 0) > _PASSES_FOR_A_SCHEDULE_EACH)
+        context, ranks = self.context, self.context.runtime.ranks
+        if not self._seconds:
+            return False
+        batches = context.task.batches_per_epoch(ranks.size) or math.inf
+        passes = self._seconds / max(self._pass_seconds, 1e-9)
+        steps = min(passes, context.recipe.shrink.epochs * batches)
+        return ranks.from_leader(lambda: steps > _PASSES_FOR_A_SCHEDULE_EACH)
 
     def _checkpoint(self, role: str, size: str) -> str:
         file = self._file_name(role, size)

@@ -283,7 +283,7 @@ class ShrinkSettings(ScheduleSettings):
     schedules: Literal["auto", "one", "each"] = "auto"
     """Whether the stages of one budget share one schedule, or each trains to the end of its own, as
     several sizes do. `auto` is `each` under a `time_limit` with room for 150 passes of the original
-    over a batch."""
+    over a batch, unless `epochs` gives fewer steps."""
     cutting_share: float = Field(default=0.15, ge=0, lt=1)
     """Share of one schedule's steps, from the start, over which its cuts are spread."""
     calibration_examples: int = Field(default=256, ge=1)

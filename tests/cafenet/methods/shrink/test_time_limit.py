@@ -193,6 +193,11 @@ def test_with_ample_time_each_stage_of_a_deep_budget_trains_to_its_own_end(clock
     assert len(result["stages"]) == 2
 
 
+def test_few_epochs_keep_one_schedule_however_much_time_there_is(clock):
+    clock.timed(budget="10%", time_limit=400, epochs=2, out="run")
+    assert len(list(Path("run/checkpoints").glob("*-cut.safetensors"))) == 1
+
+
 def test_a_resumed_run_keeps_its_schedules_though_the_time_no_longer_seems_ample(
     clock, monkeypatch
 ):
