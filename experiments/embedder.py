@@ -19,7 +19,6 @@ from experiments.harness import publish
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 EPOCHS = 3
-SETTINGS = {"shrink.lr": "0.18 / fan_in", "shrink.block_weight": 10.0}
 BATCH_SIZE = 32
 NEIGHBOURS = 10
 
@@ -50,7 +49,7 @@ def main(data: Path) -> None:
     train, dev, test = (sentences_of(data / f"{split}.tsv") for split in ("train", "dev", "test"))
     wanted = model.encode(test, convert_to_tensor=True)
     loaders = batches_of(train, model), batches_of(dev, model)
-    result = cafenet.shrink(model, *loaders, budget="50%", epochs=EPOCHS, settings=SETTINGS)
+    result = cafenet.shrink(model, *loaders, budget="50%", epochs=EPOCHS)
     print(result)
     with TemporaryDirectory() as folder:
         small: Any = result.model
