@@ -5,7 +5,6 @@ import json
 import os
 import platform
 import re
-import resource
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -16,7 +15,6 @@ from typing import Any
 
 import torch
 
-from cafenet.engine.hardware import Hardware
 from cafenet.files import write_json
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -78,6 +76,9 @@ def hide_gpus() -> None:
 
 
 def machine() -> str:
+    # Not at the top, where it would load CafeNet into the plain process of `memory` too.
+    from cafenet.engine.hardware import Hardware
+
     hardware, cpu_info = Hardware.choose(), Path("/proc/cpuinfo")
     if hardware.device.type == "cuda":
         return f"{torch.cuda.get_device_name()}; {hardware}"
@@ -89,6 +90,8 @@ def machine() -> str:
 
 def peak_gb() -> float:
     """The most memory that this process has had."""
+    import resource  # Windows lacks it, and the tests import this file.
+
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 

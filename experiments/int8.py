@@ -37,8 +37,9 @@ def rows_of(name: str, folders: argparse.Namespace) -> list[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_folder_options(parser)
+    options = parser.parse_args()
     tune_process()
-    rows = [row for name in MODELS for row in rows_of(name, parser.parse_args())]
+    rows = [row for name in MODELS for row in rows_of(name, options)]
     publish("experiments.int8", ["file", "accuracy", "latency", "size"], rows)
 
 

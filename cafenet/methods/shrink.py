@@ -130,11 +130,12 @@ class Shrinker:
         """Each size is cut from the one before it. Those with `loads` get uniform widths."""
         context, net, sizes, done = self.context, self.context.net, {}, 0
         legs = self._waypoints(role, budgets) | dict(budgets)
+        of_a_size = len(budgets) / len(legs)
+        share = of_a_size * (_CUTTING_SHARE if self._tuner else _CUTTING_SHARE_WITHOUT_TRAINING)
         for index, (name, constraints) in enumerate(legs.items()):
-            count = len(stages := self._stages(net, constraints, done, len(legs) > len(budgets)))
-            share = _CUTTING_SHARE if self._tuner else _CUTTING_SHARE_WITHOUT_TRAINING
-            of_a_size, load = len(budgets) / len(legs), loads.get(name, 1.0) if loads else None
-            method = self._pruning(constraints, load, share * of_a_size / count)
+            stages = self._stages(net, constraints, done, is_one=len(legs) > len(budgets))
+            load = loads.get(name, 1.0) if loads else None
+            method = self._pruning(constraints, load, share / len(stages))
             tuner = self._tuner and self._tuner.for_size(index, len(legs), constraints)
             deadline = self._deadline(kept_share(context.net, constraints), of_a_size)
             checkpoint = self._checkpoint(role, name)
@@ -144,7 +145,7 @@ class Shrinker:
             net, facts = self._descended(net, top, method, plan, role == "searched")
             if name in budgets:
                 sizes[name] = self._size(self._file_name(role, name), net, facts)
-            done += count
+            done += len(stages)
         return sizes
 
     def _stages(

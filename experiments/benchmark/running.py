@@ -53,11 +53,11 @@ def run_method(
     else:
         seconds, settings = _OURS[method][0] * comparison.seconds, _OURS[method][1] | overrides
         given = {"budget": comparison.budget, "seed": seed, "shrink.time_limit": seconds}
-        make = partial(_shrunk, workload, given | settings)
+        make = partial(shrunk, workload, given | settings)
     return comparison.entry(part, name, seed, {"settings": settings, "allowed": seconds}, make)
 
 
-def _shrunk(workload: Workload, settings: dict[str, Any]) -> nn.Module:
+def shrunk(workload: Workload, settings: dict[str, Any]) -> nn.Module:
     # It scores `val` twice within its limit, and chooses nothing by it.
     data = (workload.original, workload.train, list(islice(workload.validation, 1)))
     return cafenet.shrink(*data, loss=workload.loss, settings=settings, quiet=True).model

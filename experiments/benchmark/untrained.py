@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-import cafenet
 from experiments.benchmark.peer import prune_and_train
 from experiments.benchmark.peer_settings import PeerSettings
 from experiments.benchmark.rows import add_folder_options, loaded
+from experiments.benchmark.running import shrunk
 from experiments.benchmark.transformers_to_cut import CUT
 from experiments.benchmark.workload import Workload
 from experiments.harness import (
@@ -51,11 +51,9 @@ CASES = {
 }
 
 
-def shrunk(workload: Workload, case: Case, searches: bool = True) -> nn.Module:
-    data = workload.original, workload.train, [next(iter(workload.validation))]
-    settings: dict[str, Any] = {} if searches else {"shrink.candidates": 0}
-    settings |= {"device": "cpu", "budget": f"{case.quantity}={case.percent}%"}
-    return cafenet.shrink(*data, epochs=0, settings=settings, quiet=True).model
+def shrunk_untrained(workload: Workload, case: Case, searches: bool = True) -> nn.Module:
+    settings = {"device": "cpu", "budget": f"{case.quantity}={case.percent}%", "shrink.epochs": 0}
+    return shrunk(workload, settings | ({} if searches else {"shrink.candidates": 0}))
 
 
 def pruned_by_peer(workload: Workload, case: Case) -> nn.Module:
@@ -98,8 +96,8 @@ def without_layers(workload: Workload, case: Case) -> nn.Module:
 
 
 _OURS: dict[str, Callable[[Workload, Case], nn.Module]] = {
-    "`shrink`": shrunk,
-    "without evolution": partial(shrunk, searches=False),
+    "`shrink`": shrunk_untrained,
+    "without evolution": partial(shrunk_untrained, searches=False),
 }
 METHODS = {
     "original": lambda workload, case: workload.original,

@@ -77,8 +77,7 @@ class Correlations:
         if not self.reads(reader, groups):
             return
         wanted = rows_for(activation.shape[-1])
-        index = sampled_rows(counted, wanted, self._batches, self._generator)
-        rows = activation[index].float()
+        rows = activation[sampled_rows(counted, wanted, self._batches, self._generator)].float()
         for group, positions in self._members[reader.axis].items():
             if group in groups:
                 samples = rows[:, positions].mT.flatten(0, 1)

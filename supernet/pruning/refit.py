@@ -21,6 +21,7 @@ from supernet.pruning.sums import Sums
 from supernet.pruning.sweep import Sweep
 from supernet.pruning.wave import Wave
 from supernet.tensors import is_within
+from supernet.tracing.blocks import Link
 
 
 @dataclass
@@ -78,7 +79,7 @@ class _Side:
 
     def __init__(self, net: Prunable, watcher: Callable[[Watch], Any]) -> None:
         self.model, self._watcher = net.model, watcher
-        self.sweep, self.done = Sweep(net.model, net.found.links), net.found.links[:0]
+        self.sweep, self.done = Sweep(net.model, net.found.links), list[Link]()
 
     def run(
         self,
@@ -110,7 +111,8 @@ def _next_wave(
     """Also tells both sides what is done."""
     names = waves[number]
     # A head runs on each level of a pyramid, so a pass ends only after the last call.
-    first, *_, last = [at for at, each in enumerate(calls) if each.reader.weight in names] * 2
+    places = [at for at, each in enumerate(calls) if each.reader.weight in names]
+    first, last = places[0], places[-1]
     later = {each.reader for each in calls[last + 1 :]}
     later -= {each.reader for each in calls[: last + 1]}
     if waves[1:]:
@@ -120,7 +122,7 @@ def _next_wave(
     # A block without a reader is in both, and may lie behind what changes.
     narrow.done = [each for each in not_behind if each not in not_before]
     # Within a wave, each layer is taken to restore its result, so only earlier ones leave a drift.
-    joining = [each.reader.weight for each in calls if each.joins_stream and number]
+    joining = {each.reader.weight for each in calls if each.joins_stream} if number else set()
     steering = next((name for name in reversed(names) if name in joining), None)
     return Wave(wide.model, narrow.model, cut, names, steering, later, batches)
 
