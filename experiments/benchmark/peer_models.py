@@ -63,8 +63,15 @@ def last_layer(model: nn.Module) -> tuple[str, nn.Linear | nn.Conv2d]:
 
 def ignored_layers(model: nn.Module) -> list[nn.Module]:
     """The last layer, and DistilBERT's one before it, which costs too little to be worth a cut.
-    DINOv2 keeps its hidden width, and a Llama its grouped heads."""
-    kept = ("pre_classifier", "patch_embeddings.projection", "self_attn.q_proj")
+    DINOv2 keeps its hidden width, and a Llama its grouped heads. EdgeNeXt keeps the widths of
+    stages with attention, whose splits Torch-Pruning follows wrongly."""
+    kept = (
+        "pre_classifier",
+        "patch_embeddings.projection",
+        "self_attn.q_proj",
+        "xca.qkv",
+        "xca.proj",
+    )
     return [last_layer(model)[1], *(x for name, x in model.named_modules() if name.endswith(kept))]
 
 
