@@ -39,7 +39,7 @@ from cafenet.recipes.reading import Flat, validate
 from cafenet.recipes.schema import Recipe
 from cafenet.runs.card import InputCard, ModelCard, input_shape
 from cafenet.runs.examples import example_calls
-from cafenet.runs.folder import CLASSIFIER, PROFILE, RunFolder
+from cafenet.runs.folder import CLASSIFIER, PROFILE, RunFolder, network_name
 from cafenet.runs.manifest import refuse_other_run
 from cafenet.tasks.batch import upcast
 from cafenet.tasks.dry_run import dry_run, working_copy
@@ -99,6 +99,10 @@ class Context:
     @property
     def space(self) -> SearchSpace:
         return self.net.space(self.recipe.space.min_ratio)
+
+    def network_name(self, role: str, size: str) -> str:
+        """Only the larger sizes have theirs in it."""
+        return network_name(role, None if size == next(reversed(self.sizes)) else size)
 
 
 @contextmanager

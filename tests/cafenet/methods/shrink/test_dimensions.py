@@ -35,7 +35,7 @@ def test_the_block_that_adds_least_goes(idle):
 @pytest.mark.parametrize("stages", [1, 3])
 def test_no_block_goes_that_would_leave_much_of_the_budget_unused(stages, monkeypatch):
     model = Stacked(in_turn, [Adding()])
-    monkeypatch.setattr("cafenet.methods.shrink.saliency_weights", lambda *_: {"depth": 0})
+    monkeypatch.setattr("cafenet.methods.descent.saliency_weights", lambda *_: {"depth": 0})
     train, settings = regression_of(model, torch.randn(256, 8)), {"shrink.stages": stages}
     result = shrink(model, train, budget="45%", settings=settings, loss=F.mse_loss)
     assert 0.4 < result.small.flops / result.original.flops <= 0.45

@@ -205,7 +205,7 @@ def test_a_resumed_run_keeps_its_schedules_though_the_time_no_longer_seems_ample
     with pytest.raises(Killed):
         clock.timed(budget="10%", time_limit=400, out="run")
     assert not Path("run/checkpoints/shrink.safetensors").exists()
-    monkeypatch.setattr("cafenet.methods.shrink._PASSES_FOR_A_SCHEDULE_EACH", 1e9)
+    monkeypatch.setattr("cafenet.methods.descent._PASSES_FOR_A_SCHEDULE_EACH", 1e9)
     cuts, measure = [], Pruning.measure
     monkeypatch.setattr(Pruning, "measure", lambda *call: cuts.append(call[2]) or measure(*call))
     clock.timed(budget="10%", out="run")
