@@ -41,6 +41,9 @@ def manifest_of(
         "metric": _name_of(own.metric, own.evaluate),
         **(checked_optimizer(own.optimizer, task.model) if own.optimizer else {"optimizer": None}),
     }
+    if held_out := sources.held_out:
+        with held_out.borrowed():
+            identity["validation data"] = held_out.whole_digest()
     if "calibration data" in request.manifest.get("identity", {}):
         identity["calibration data"] = task.released_data_digest(bool(recipe.shrink.epochs))
     metric = task.original_metric

@@ -81,7 +81,7 @@ class OwnLoaders:
     """The user's batches keep their size in all phases."""
 
     train: Loader
-    val: Any
+    val: Loader | None
     """Without it, a part of `train` is held out to score the candidates."""
     recipe: Recipe
 
@@ -96,8 +96,7 @@ class OwnLoaders:
     @cached_property
     def _splits(self) -> tuple[Loader, list[Batch]]:
         share, most = self.recipe.images.validation_share, self.recipe.images.max_validation
-        if self.val is not None:
-            val = Loader(self.val, "val", self.train.device, self.recipe.supernet.batch_size)
+        if val := self.val:
             with val.borrowed():
                 return self.train, list(
                     islice(val, -(-most // Inputs.of([val.first]).batch_size()))
@@ -123,7 +122,7 @@ class Sources:
     """What the loaders cannot tell of the model: its classes and its preprocessing."""
     classifier: Tensors = field(default_factory=dict)
     """The last layer, where it was fitted to new classes."""
-    held_out: Any = None
+    held_out: Loader | None = None
     """The user's `val`, where `run` has their `test` in its place."""
 
 
@@ -179,7 +178,7 @@ def trained_model_request(given: Flat) -> Request:
 
 def load_sources(request: Request, runtime: Runtime, writer: RunWriter | None) -> Sources:
     if is_users_data(request.recipe().data):
-        return _on_own_loaders(request, writer)
+        return _on_own_loaders(request, runtime, writer)
     if is_hugging_face(name := request.recipe().model):
         raise InputError(
             f"{name} needs the batches of its own tokenizer or processor. Give --data "
@@ -204,7 +203,7 @@ def load_images(request: Request, runtime: Runtime) -> tuple[Flat, ImageLoaders]
     return settings | {"seed": request.recipe().seed}, images
 
 
-def _on_own_loaders(request: Request, writer: RunWriter | None) -> Sources:
+def _on_own_loaders(request: Request, runtime: Runtime, writer: RunWriter | None) -> Sources:
     recipe, own, classes, held_out = request.recipe(), request.own, list[str](), None
     if recipe.data != OWN_LOADERS:
         own = replace(read_data_file(recipe.data), **own.functions())
@@ -216,7 +215,8 @@ def _on_own_loaders(request: Request, writer: RunWriter | None) -> Sources:
             raise InputError(
                 "`run` takes no `optimizer`. Set supernet.optimizer and retrain.optimizer."
             )
-        held_out = None if own.test is None else own.val
+        if own.test is not None and own.val is not None:
+            held_out = Loader(own.val, "val", runtime.hardware.device, recipe.supernet.batch_size)
         own = replace(own.tested(), test=None)
     started = time.perf_counter()
     source = recipe.model if request.model is None else request.model

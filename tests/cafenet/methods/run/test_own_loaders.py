@@ -115,3 +115,17 @@ def test_a_files_val_scores_the_candidates_by_its_metric(cli):
     result = run("own.py:build", "own.py:loaders")
     assert (result["stages"][0]["score"], result.small.metric) == pytest.approx((7, 9), abs=0.1)
     assert cli("inspect", "--model=own.py:build", "--data=own.py:loaders").refuses("your loaders")
+
+
+def test_a_folder_knows_a_files_val_beside_its_test():
+    def run_with(seed):
+        Path(f"own{seed}.py").write_text(
+            "from tests.support import blobs\n"
+            "def loaders():\n"
+            f"    return dict(train=blobs(64), val=blobs(7, seed={seed}), test=blobs(9, seed=2))\n"
+        )
+        return run(lambda: mlp(8, 32, 3), f"own{seed}.py:loaders")
+
+    assert run_with(1).small.metric == run_with(1).small.metric
+    with pytest.raises(cafenet.InputError, match="differs in the validation data"):
+        run_with(3)
