@@ -55,19 +55,10 @@ def unet_on_camvid(data: Path) -> Workload:
     return Workload(model, train, validation, {"test": test}, mean_iou, loss)
 
 
-def fit_in_fp32(workload: Workload, epochs: int = 5) -> None:
-    hardware, fit = Hardware.choose("cpu", "fp32"), import_module("examples.plain_training").fit
+def fit(workload: Workload, epochs: int = 5) -> None:
+    hardware, plain = Hardware.choose("cpu", "fp32"), import_module("examples.plain_training")
     with hardware.training(hardware.place(workload.original)):
-        fit(workload.original, workload.train, workload.loss, epochs)
-
-
-def fit_in_bf16(workload: Workload, epochs: int = 5) -> None:
-    @torch.autocast("cpu", torch.bfloat16)
-    def batch_loss(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
-        return workload.forward(model, batch)[0]
-
-    model = workload.original.to(memory_format=torch.channels_last)
-    import_module("examples.plain_training").fit_batches(model, workload.train, batch_loss, epochs)
+        plain.fit(workload.original, workload.train, workload.loss, epochs)
 
 
 def accuracy(model: nn.Module, batches: Batches) -> float:

@@ -38,14 +38,14 @@ class Row:
 
 
 def _from_timm(title: str, name: str) -> Row:
-    return Row(title, "cifar10", partial(images.timm_on_cifar10, name=name), images.fit_in_fp32)
+    return Row(title, "cifar10", partial(images.timm_on_cifar10, name=name), images.fit)
 
 
 ROWS = {
     "resnet18": _from_timm("ResNet-18", "resnet18.a1_in1k"),
     "mobilenet-v2": _from_timm("MobileNetV2", "mobilenetv2_100.ra_in1k"),
     "unet": Row(
-        "U-Net", "camvid", images.unet_on_camvid, partial(images.fit_in_fp32, epochs=12), "mean IoU"
+        "U-Net", "camvid", images.unet_on_camvid, partial(images.fit, epochs=12), "mean IoU"
     ),
     "distilbert": Row("DistilBERT", "sst2", text.distilbert_on_sst2, epochs=2),
     "distilgpt2": Row(
@@ -53,11 +53,9 @@ ROWS = {
     ),
     # These two show whether the defaults carry over. Nothing of ours is chosen by their results.
     "resnet18-group-norm": Row(
-        "ResNet-18 with group norm", "cifar10", images.group_norm_resnet, images.fit_in_bf16
+        "ResNet-18 with group norm", "cifar10", images.group_norm_resnet, images.fit
     ),
-    "edgenext": replace(
-        _from_timm("EdgeNeXt", "edgenext_xx_small.in1k"), fit=images.fit_in_bf16, percent=50
-    ),
+    "edgenext": replace(_from_timm("EdgeNeXt", "edgenext_xx_small.in1k"), percent=50),
     "vgg11": Row(
         "VGG-11", "cifar10", from_scratch.vgg_on_cifar10, from_scratch.fit_original, percent=25.88
     ),
