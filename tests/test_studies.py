@@ -2,6 +2,7 @@ import pytest
 
 from cafenet.files import write_json
 from experiments import harness, width_search
+from experiments.accelerator import timings
 from experiments.accelerator.checks import failures, within
 
 
@@ -37,3 +38,13 @@ def test_a_check_of_the_device_fails_on_an_error_a_large_difference_and_nan():
     parts = {"good": within(1, 1), "far": within(2, 1), "nan": within(float("nan"), 1)}
     found = failures({"run": parts, "graph": {"error": "over 90 s"}, "steps": {"ratio": 2.0}})
     assert [line.partition(" failed")[0] for line in found] == ["run: far:", "run: nan:", "graph:"]
+
+
+def test_the_table_of_steps_says_which_ran_without_a_graph(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(harness, "DOCS", tmp_path / "docs")
+    (tmp_path / "README.md").touch()
+    step = {"batch": [2, 8], "ms": {"median": 4.5}, "over the bare step": {"median": 1.2}}
+    steps = {"A": step | {"is captured": False}, "seconds": 9}
+    timings.publish_steps({"steps": steps, "minmin": {"B": step | {"is captured": True}}})
+    rows = "| A, without a graph | 2 x 8 | 4.5 ms | 1.20 |\n| B's supernet | 2 x 8 | 4.5 ms |"
+    assert rows in capsys.readouterr().out

@@ -56,6 +56,9 @@ def main() -> None:
         print(json.dumps({name: found[name]}, indent=1), flush=True)
         write_json(options.out, found)
     failed = failures({name: found[name] for name in names})
+    timed = {name: found.get(name, {"error": "not run"}) for name in ("steps", "minmin")}
+    if device != "cpu" and not failures(timed):
+        timings.publish_steps(timed)
     print("\n".join(failed) or f"All parts pass on {device}.")
     sys.exit(bool(failed))
 

@@ -24,8 +24,8 @@ from cafenet.engine.capture import CudaGraphs
 from cafenet.engine.hardware import Hardware
 from cafenet.engine.trainer import Trainer
 from experiments.accelerator.isolation import Findings
-from experiments.harness import ratio, spread
-from supernet.tensors import copied, map_tensors
+from experiments.harness import publish, ratio, spread
+from supernet.tensors import copied, map_tensors, tensors_in
 
 _TURNS = 7
 _STEPS_IN_A_TURN = 20
@@ -99,6 +99,22 @@ def minmin(device: str) -> Findings:
     return {"ResNet-56": _in_turns(partial(_in_a_folder, call), train[0], None)}
 
 
+def publish_steps(found: Findings) -> None:
+    """From the findings of both parts."""
+    supernets = {f"{name}'s supernet": each for name, each in found["minmin"].items()}
+    rows = [
+        [
+            name + ("" if each["is captured"] else ", without a graph"),
+            " x ".join(map(str, each["batch"])),
+            f"{each['ms']['median']} ms",
+            f"{each['over the bare step']['median']:.2f}",
+        ]
+        for name, each in (found["steps"] | supernets).items()
+        if isinstance(each, dict)
+    ]
+    publish("experiments.accelerator", ["model", "batch", "a step", "over the bare step"], rows)
+
+
 def _in_a_folder(call: Callable[..., object]) -> None:
     with tempfile.TemporaryDirectory() as out:
         call(out=out)
@@ -137,6 +153,7 @@ def _in_turns(call: Callable[[], object], batch: Any, teacher: nn.Module | None)
     with patch.object(Trainer, "take_step", timed), suppress(_Measured):
         call()
     return {
+        "batch": list(next(iter(tensors_in(batch))).shape),
         "ms": spread([1000 * each / _STEPS_IN_A_TURN for each in own[1:]]),
         "over the bare step": ratio(own[1:], bare_seconds[1:]),
         "is captured": replays > 0,
