@@ -275,12 +275,12 @@ def load(
             as "front-3".
     """
     path, folder = user_path(run), RunFolder(run)
-    if path.is_file():
-        return Exportable.without_calls(*load_network(path, model), model).handed_out()
-    if folder.exists() or not is_saved_folder(path):
+    if folder.exists() or not (path.is_file() or is_saved_folder(path)):
         return Exportable.read(folder, network, model).handed_out()
     if network != "searched":
         raise InputError(f"{path} holds one network, so {network!r} would go unused.")
+    if path.is_file():
+        return Exportable.without_calls(*load_network(path, model), model).handed_out()
     given = model if model is None or isinstance(model, nn.Module) else build_model(model)
     return pretrained(str(path), given)
 

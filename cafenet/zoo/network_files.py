@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from fractions import Fraction
 from functools import partial
@@ -191,7 +191,7 @@ def _restore_extra_state(network: nn.Module, stored: dict[str, Any], path: Path)
 
 def _probe(network: nn.Module, call: Inputs) -> dict[str, Any] | None:
     """What it answers to made-up inputs, since a file that is shipped must hold no data."""
-    for tokens in (_PROBED_TOKENS, None):
+    for tokens in (_PROBED_TOKENS, None) if _can_be_made_up([call.args, call.kwargs]) else ():
         # Made-up inputs need not suit every model.
         with suppress(Exception):
             few = call.with_batch_size(2)
@@ -200,6 +200,13 @@ def _probe(network: nn.Module, call: Inputs) -> dict[str, Any] | None:
             if all(map(math.isfinite, answers)):
                 return {"call": described, "answers": answers}
     return None
+
+
+def _can_be_made_up(inputs: Any) -> bool:
+    """Texts, paths and plain numbers would be stored as they are."""
+    if isinstance(inputs, Mapping | tuple | list):
+        return all(map(_can_be_made_up, inputs.values() if isinstance(inputs, Mapping) else inputs))
+    return inputs is None or isinstance(inputs, bool | torch.Tensor)
 
 
 def _answers_otherwise(network: nn.Module, probe: dict[str, Any]) -> bool:

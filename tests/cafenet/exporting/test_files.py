@@ -87,6 +87,22 @@ def test_a_file_holds_no_code_path_or_data(name, tmp_path):
     assert [each for each in (*secrets, example[0].numpy().tobytes()) if each in content] == []
 
 
+@pytest.mark.parametrize("name", ["a.onnx", "a.pt2", "a.safetensors"])
+def test_a_file_holds_no_text_or_number_of_a_batch(name):
+    class Told(Around):
+        def forward(self, inputs, notes):
+            return self.body(inputs)
+
+    export(Told(None), name, {"inputs": torch.randn(2, 8), "notes": ["private", 918273645]})
+    assert [each for each in (b"private", b"918273645") if each in Path(name).read_bytes()] == []
+
+
+def test_a_file_has_no_other_network_to_load():
+    export(model := Around(lambda body, inputs: body(inputs)), "a.safetensors")
+    with pytest.raises(cafenet.InputError, match="'uniform' would go unused"):
+        cafenet.load("a.safetensors", model, network="uniform")
+
+
 def test_a_model_under_its_own_autocast_becomes_a_graph_in_float32():
     model = Around(torch.autocast("cpu", torch.bfloat16)(lambda body, inputs: body(inputs)))
     export(model, "a.onnx")
