@@ -148,7 +148,7 @@ class Retrainer:
             with seeded(0):
                 scores["test_loss"] = task.loss_on(task.eval_mode(model), task.val)
         model.eval()
-        return Scores.model_validate({key: round(value, 4) for key, value in scores.items()})
+        return Scores.model_validate({key: float(f"{each:.6g}") for key, each in scores.items()})
 
     @cached_property
     def _original(self) -> nn.Module:

@@ -1,12 +1,12 @@
 """From what a request names to a model with its starting weights, and its loaders."""
 
+import math
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import islice
 from typing import Any, Protocol
 
 import torch
@@ -28,7 +28,7 @@ from cafenet.recipes.schema import (
 from cafenet.runs.folder import CLASSIFIER
 from cafenet.runs.tensor_files import checksum, require_storable
 from cafenet.seeding import seeded
-from cafenet.tasks.batch import Batch, is_bare
+from cafenet.tasks.batch import Batch, is_bare, mixed
 from cafenet.tasks.data_file import UserData, read_data_file
 from cafenet.tasks.datasets import is_dataset
 from cafenet.tasks.images.batches import Batcher, downscaled
@@ -37,7 +37,7 @@ from cafenet.tasks.images.loaders import ImageLoaders
 from cafenet.tasks.images.loading import DataSource
 from cafenet.tasks.images.sets import Data
 from cafenet.tasks.images.settings import read_images
-from cafenet.tasks.loader import Loader
+from cafenet.tasks.loader import Loader, are_sorted
 from cafenet.tasks.task import Task
 from cafenet.zoo.classifier import fit_classifier
 from cafenet.zoo.resetting import reset_parameters
@@ -96,13 +96,17 @@ class OwnLoaders:
     @cached_property
     def _splits(self) -> tuple[Loader, list[Batch]]:
         share, most = self.recipe.images.validation_share, self.recipe.images.max_validation
+        rest, seed = self.train, self.recipe.seed
         if val := self.val:
             with val.borrowed():
-                return self.train, list(
-                    islice(val, -(-most // Inputs.of([val.first]).batch_size()))
-                )
-        rest, held_out = self.train.split(share, most, self.recipe.seed)
-        return rest, list(held_out)
+                batches = val.spread(math.ceil(most / Inputs.of([val.first]).batch_size()), seed)
+        else:
+            rest, held_out = self.train.split(share, most, seed)
+            batches = list(held_out)
+        if are_sorted(batches):
+            # A candidate is screened on the first few, each with statistics of its own.
+            batches = list(mixed(batches, len(batches), torch.Generator().manual_seed(seed)))
+        return rest, batches
 
 
 @dataclass(frozen=True)

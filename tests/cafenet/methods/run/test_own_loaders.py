@@ -129,3 +129,30 @@ def test_a_folder_knows_a_files_val_beside_its_test():
     assert run_with(1).small.metric == run_with(1).small.metric
     with pytest.raises(cafenet.InputError, match="differs in the validation data"):
         run_with(3)
+
+
+def test_candidates_are_scored_on_all_classes_of_a_sorted_val(monkeypatch):
+    Path("own.py").write_text(
+        "import torch\n"
+        "from tests.support import batches_of, blobs\n"
+        "def loaders():\n"
+        "    val = batches_of(torch.randn(768, 8), torch.arange(768) // 256, 32)\n"
+        "    return dict(train=blobs(64), val=val, test=blobs(9))\n"
+    )
+    seen, score = [], Scorer.score
+
+    def watched(scorer, *arguments, **options):
+        seen.append([labels.unique().tolist() for _, labels in scorer._held_out])
+        return score(scorer, *arguments, **options)
+
+    monkeypatch.setattr(Scorer, "score", watched)
+    run(lambda: mlp(8, 32, 3), "own.py:loaders", {"images.max_validation": 192})
+    assert seen[0] == [[0, 1, 2]] * 6
+
+
+def test_a_tiny_test_score_keeps_its_digits():
+    def tiny(outputs, labels):
+        return 1e-6 * (outputs.argmax(1) == labels).float().mean()
+
+    result = run(lambda: mlp(8, 32, 3), (blobs(320), blobs(64, seed=1)), metric=tiny)
+    assert 0 < result.small.metric <= 1e-6
