@@ -45,7 +45,7 @@ class _Networks:
         **functions: Any,
     ) -> Export:
         path, own = user_path(path), self.int8_data
-        given = replace(own.measuring if own else UserData(), **functions)
+        given = (own.measuring if own else UserData()).with_functions(functions)
         check_quantize(quantize, [path], data is not None or bool(functions))
         if not quantize:
             return export_network(self.get(name), path, example)

@@ -11,6 +11,7 @@ from cafenet.tasks.metrics import is_stateful
 from cafenet.zoo.user_files import function_in_file, names_a_function
 
 _FUNCTIONS = ("loss", "metric", "batch_loss", "evaluate", "optimizer")
+_ALTERNATIVES = (("loss", "batch_loss"), ("metric", "evaluate"))
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class UserData:
     def functions(self) -> dict[str, Any]:
         return {name: own for name in _FUNCTIONS if (own := getattr(self, name)) is not None}
 
+    def with_functions(self, functions: Mapping[str, Any]) -> "UserData":
+        """Each also replaces its alternative, as `metric` does `evaluate`."""
+        cleared = {name: None for pair in _ALTERNATIVES if functions.keys() & pair for name in pair}
+        return replace(self, **{**cleared, **functions})
+
     def tested(self) -> "UserData":
         """With the test set in place of `val`, if there is one."""
         return self if self.test is None else replace(self, val=self.test)
@@ -36,7 +42,7 @@ class UserData:
         for name, own in given.items():
             if not (callable(own) or (name == "metric" and is_stateful(own))):
                 raise InputError(f"`{name}` must be a function, not {own!r:.80}.")
-        for plain, general in (("loss", "batch_loss"), ("metric", "evaluate")):
+        for plain, general in _ALTERNATIVES:
             if plain in given and general in given:
                 raise InputError(f"Give either `{plain}` or `{general}`: one would go unused.")
 

@@ -164,3 +164,12 @@ def test_a_scheme_that_spoils_the_outputs_gives_way_to_the_next():
     feeds = [{"input": images.numpy()}]
     assert quantize_faithfully(path, Path("a.onnx"), [bold, careful], feeds) == careful
     assert quantize_faithfully(path, Path("a.onnx"), [careful, bold], feeds) == careful
+
+
+def test_a_metric_for_the_file_replaces_the_calls_evaluate():
+    def evaluate(model, batches):
+        return -sum(F.cross_entropy(model(inputs), labels).item() for inputs, labels in batches)
+
+    result = shrink(mlp(8, 64, 3), blobs(), blobs(64), epochs=0, evaluate=evaluate)
+    file = result.export("small.onnx", quantize="int8", metric=lambda outputs, labels: len(labels))
+    assert [row.metric for row in file.rows] == [64] * 4
