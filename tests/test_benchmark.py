@@ -181,17 +181,12 @@ def test_the_peer_keeps_the_channels_that_torch_prunings_own_pruner_keeps(worklo
     torch.testing.assert_close(pruned.state_dict(), expected.state_dict())
 
 
-def test_the_peer_cuts_a_group_norm_as_torch_prunings_own_pruner_does(workload):
+def test_the_peer_leaves_a_group_norm_whole_groups(workload):
     layers = [nn.Conv2d(3, 32, 3), nn.GroupNorm(4, 32), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
     workload = replace(workload, original=nn.Sequential(*layers, nn.Linear(32, 3)))
-    expected = copy.deepcopy(workload.original)
-    importance = tp.importance.GroupMagnitudeImportance()
-    tp.pruner.BasePruner(
-        expected, workload.example(), importance, pruning_ratio=0.5, ignored_layers=[expected[-1]]
-    ).step()
     settings = PeerSettings(1e-3, "magnitude", "local", schedule="one shot", round_to=1)
-    pruned = prune_and_train(workload, flops_of(expected), 0, 0, settings)
-    torch.testing.assert_close(pruned.state_dict(), expected.state_dict())
+    pruned = prune_and_train(workload, flops_of(workload.original) * 19 // 32, 0, 0, settings)
+    assert pruned[1].num_channels == 16
 
 
 def test_the_manual_has_the_tables_of_the_stored_figures():

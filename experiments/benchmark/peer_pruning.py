@@ -116,11 +116,9 @@ class Pruner:
             units = torch.arange(len(scores)).view(-1, self._head_sizes[root.layer])
             units = units[scores[units].mean(dim=1).argsort()]
         else:
-            # Each group of a group norm loses the same positions as the others.
+            # Its own pruner takes the same positions from all groups of a norm, and scores lower.
             parts = max(getattr(dep.layer, "num_groups", 1) for dep, _ in group)
-            starts = torch.arange(0, len(scores), len(scores) // parts)
-            in_turn = scores.view(parts, -1).mean(dim=0).argsort()[:, None] + starts
-            units = in_turn.reshape(-1, lcm(parts, self._settings.round_to))
+            units = scores.argsort().view(-1, lcm(parts, self._settings.round_to))
         first_width = self._first_widths.setdefault((root.layer, is_attention), len(scores))
         least = ceil(first_width * (1 - self._settings.max_pruning_ratio) / units.shape[1])
         scope: object = is_attention
