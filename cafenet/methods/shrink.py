@@ -40,7 +40,7 @@ class Shrinker:
         self.context, self._prompts = context, Prompts.of(context.task)
         generating = time.perf_counter() - started
         networks = len(context.sizes) * (1 + context.baseline)
-        seconds = context.deadline and context.deadline.left() / networks
+        seconds = context.deadline.left() / networks if context.deadline else None
         self._descent = Descent(context, keeps_calibration, seconds, generating)
 
     def run(self) -> tuple[ResultFile, dict[str, Network]]:
