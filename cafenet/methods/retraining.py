@@ -148,9 +148,14 @@ class Retrainer:
             with seeded(0):
                 scores["test_loss"] = task.loss_on(task.eval_mode(model), task.val)
         model.eval()
-        return Scores.model_validate({key: float(f"{each:.6g}") for key, each in scores.items()})
+        return Scores.model_validate({key: _rounded(value) for key, value in scores.items()})
 
     @cached_property
     def _original(self) -> nn.Module:
         hardware = self.context.runtime.hardware
         return hardware.place(working_copy(self.context.sources.model, hardware.device))
+
+
+def _rounded(score: float) -> float:
+    """A small one, such as a squared error, keeps four digits."""
+    return round(score, 4) if abs(score) >= 0.1 else float(f"{score:.4g}")
