@@ -103,7 +103,7 @@ class OwnLoaders:
         else:
             rest, held_out = self.train.split(share, most, seed)
             batches = list(held_out)
-        if are_sorted(batches):
+        if not (val or self.train).has_own_order and are_sorted(batches):
             # A candidate is screened on the first few, each with statistics of its own.
             batches = list(mixed(batches, len(batches), torch.Generator().manual_seed(seed)))
         return rest, batches

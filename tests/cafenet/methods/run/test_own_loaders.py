@@ -131,7 +131,20 @@ def test_a_folder_knows_a_files_val_beside_its_test():
         run_with(3)
 
 
-def test_candidates_are_scored_on_all_classes_of_a_sorted_val(monkeypatch):
+@pytest.fixture
+def scored_labels(monkeypatch):
+    """The classes in each batch that scores the candidates."""
+    seen, score = [], Scorer.score
+
+    def watched(scorer, *arguments, **options):
+        seen[:] = [labels.unique().tolist() for _, labels in scorer._held_out]
+        return score(scorer, *arguments, **options)
+
+    monkeypatch.setattr(Scorer, "score", watched)
+    return seen
+
+
+def test_candidates_are_scored_on_all_classes_of_a_sorted_val(scored_labels):
     Path("own.py").write_text(
         "import torch\n"
         "from tests.support import batches_of, blobs\n"
@@ -139,15 +152,15 @@ def test_candidates_are_scored_on_all_classes_of_a_sorted_val(monkeypatch):
         "    val = batches_of(torch.randn(768, 8), torch.arange(768) // 256, 32)\n"
         "    return dict(train=blobs(64), val=val, test=blobs(9))\n"
     )
-    seen, score = [], Scorer.score
-
-    def watched(scorer, *arguments, **options):
-        seen.append([labels.unique().tolist() for _, labels in scorer._held_out])
-        return score(scorer, *arguments, **options)
-
-    monkeypatch.setattr(Scorer, "score", watched)
     run(lambda: mlp(8, 32, 3), "own.py:loaders", {"images.max_validation": 192})
-    assert seen[0] == [[0, 1, 2]] * 6
+    assert scored_labels == [[0, 1, 2]] * 6
+
+
+def test_candidates_are_scored_on_the_batches_that_a_sampler_means(scored_labels):
+    examples = TensorDataset(torch.randn(768, 8), torch.arange(768) // 32 % 3)
+    of_one_class = DataLoader(examples, batch_sampler=torch.arange(768).view(-1, 32).tolist())
+    run(lambda: mlp(8, 32, 3), (of_one_class, blobs(9)), {"images.validation_share": 0.25})
+    assert list(map(len, scored_labels)) == [1] * 6
 
 
 def test_a_tiny_test_score_keeps_its_digits():
