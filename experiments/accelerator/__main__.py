@@ -57,7 +57,7 @@ def main() -> None:
         write_json(options.out, found)
     failed = failures({name: found[name] for name in names})
     timed = {name: found.get(name, {"error": "not run"}) for name in ("steps", "minmin")}
-    if device != "cpu" and not failures(timed):
+    if device != "cpu" and timed.keys() & names and not failures(timed):
         timings.publish_steps(timed)
     print("\n".join(failed) or f"All parts pass on {device}.")
     sys.exit(bool(failed))
