@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -46,10 +46,15 @@ class Descent:
     context: Context
     keeps_calibration: bool
     """The user has said how many examples to read, so no time limit lowers their number."""
-    seconds: float | None
-    """Of a time limit, for each network. It gets no more, even where a pause has left more."""
     generating_seconds: float
     """That the original takes to answer the prompts."""
+    seconds: float | None = field(init=False)
+    """Of a time limit, for each network. It gets no more, even where a pause has left more."""
+
+    def __post_init__(self) -> None:
+        context = self.context
+        networks = len(context.sizes) * (1 + context.baseline)
+        self.seconds = context.deadline.left() / networks if context.deadline else None
 
     def within_drop(self, load: float | None, metric: Callable[[Supernet], float]) -> Reached:
         context, original = self.context, self.context.task.original_metric or 0.0

@@ -38,10 +38,7 @@ class Shrinker:
     def __init__(self, context: Context, keeps_calibration: bool) -> None:
         started = time.perf_counter()
         self.context, self._prompts = context, Prompts.of(context.task)
-        generating = time.perf_counter() - started
-        networks = len(context.sizes) * (1 + context.baseline)
-        seconds = context.deadline.left() / networks if context.deadline else None
-        self._descent = Descent(context, keeps_calibration, seconds, generating)
+        self._descent = Descent(context, keeps_calibration, time.perf_counter() - started)
 
     def run(self) -> tuple[ResultFile, dict[str, Network]]:
         """And the networks, by the names of their files."""

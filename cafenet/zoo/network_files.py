@@ -191,7 +191,9 @@ def _restore_extra_state(network: nn.Module, stored: dict[str, Any], path: Path)
 
 def _probe(network: nn.Module, call: Inputs) -> dict[str, Any] | None:
     """What it answers to made-up inputs, since a file that is shipped must hold no data."""
-    for tokens in (_PROBED_TOKENS, None) if _can_be_made_up([call.args, call.kwargs]) else ():
+    if not _can_be_made_up([call.args, call.kwargs]):
+        return None
+    for tokens in (_PROBED_TOKENS, None):
         # Made-up inputs need not suit every model.
         with suppress(Exception):
             few = call.with_batch_size(2)
