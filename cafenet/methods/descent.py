@@ -57,8 +57,8 @@ class Descent:
         self.seconds = context.deadline.left() / networks if context.deadline else None
 
     def within_drop(self, load: float | None, metric: Callable[[Supernet], float]) -> Reached:
-        context, original = self.context, self.context.task.original_metric or 0.0
-        plan = WithinDrop(context, self._tuner, metric, original, self._deadline(1))
+        context = self.context
+        plan = WithinDrop(context, self._tuner, metric, self._deadline(1))
         share = _CUTTING_SHARE_WITHIN_A_DROP / min(plan.stage_count, _CUTS_WITHIN_A_DROP)
         method = self._pruning(context.constraints, load, share)
         net, records = descend(context.net, method, plan, context.writer)

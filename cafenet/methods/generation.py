@@ -36,6 +36,8 @@ class Prompts:
 
     calls: Sequence[dict[str, torch.Tensor]]
     answers: Sequence[Tokens]
+    from_data: int
+    """So many of the first calls have prompts from the training data."""
     tokenizer: Any
 
     @classmethod
@@ -45,20 +47,26 @@ class Prompts:
         with suppress(Exception):
             if model.can_generate():
                 tokenizer = _tokenizer_of(model)
-                calls = [*islice(_of_the_data(task), _PROMPTS_OF_THE_DATA), *_of_chat(tokenizer)]
-                return cls(calls, _answers(model, calls), tokenizer)
+                of_the_data = list(islice(_of_the_data(task), _PROMPTS_OF_THE_DATA))
+                calls = [*of_the_data, *_of_chat(tokenizer)]
+                return cls(calls, _answers(model, calls), len(of_the_data), tokenizer)
         return None
 
-    def compared(self, small: nn.Module) -> tuple[list[Generation], bool]:
-        """And whether it fails on half of those that the original answers soundly."""
+    def compared(self, small: nn.Module, has_gained: bool) -> tuple[list[Generation], bool]:
+        """And whether it fails on half of those that the original answers soundly.
+
+        If it `has_gained` on the data, only other prompts count: training alone, without any cut,
+        can make a small model's greedy text loop.
+        """
         try:
             own = _answers(small, self.calls)
         except Exception as error:
             warnings.warn(f"The small model's `generate` fails: {error!r}", stacklevel=2)
             return [], False
+        first = self.from_data if has_gained else 0
         failures = [
             not _is_sound(after, own, self.answers)
-            for before, after in zip(self.answers, own, strict=True)
+            for before, after in zip(self.answers[first:], own[first:], strict=True)
             if _is_sound(before, self.answers, self.answers)
         ]
         generations = [

@@ -48,7 +48,6 @@ class WithinDrop:
     context: Context
     tuner: FineTuner | None
     measure: Callable[[Supernet], float]
-    original_metric: float
     deadline: Countdown | None
     stopped_by: Stop = field(default="max_drop", init=False)
     _cut_seconds: float = field(default=0.0, init=False)
@@ -63,7 +62,7 @@ class WithinDrop:
         return math.ceil(math.log(max(self._ratios(self.context.net)), 1 / _KEPT_BY_A_STAGE)) or 1
 
     def resume(self, net: Supernet, records: Sequence[Record]) -> tuple[Supernet, Iterator[Stage]]:
-        self.state = State(self.original_metric, 1 / self.stage_count)
+        self.state = State(self.context.task.original_metric or 0.0, 1 / self.stage_count)
         if records:
             state = State(**records[-1]["state"])
             stored = (
@@ -109,7 +108,7 @@ class WithinDrop:
         trained = copy.deepcopy(net)
         if self._trained(trained, 1, stages_done + 1):
             metric = self._measured(trained)
-            if self._drop(metric) <= self._drop(self.state.metric):
+            if self.context.task.drop(metric) <= self.context.task.drop(self.state.metric):
                 net, self.state.metric = trained, metric
         return net
 
@@ -132,13 +131,10 @@ class WithinDrop:
         aim = self.state.reached + self.state.step
         return aim if aim < 1 - 1e-9 else 1  # The steps' sum may fall short by its rounding.
 
-    def _drop(self, metric: float) -> float:
-        return (self.original_metric - metric) * (1 if self.context.task.higher_is_better else -1)
-
     def _holds(self, metric: float | None) -> bool:
         # A drop of exactly the allowed size may come out a rounding error above it.
         allowed = (self.context.recipe.shrink.max_drop or 0) * (1 + 1e-9)
-        return metric is not None and self._drop(metric) <= allowed
+        return metric is not None and self.context.task.drop(metric) <= allowed
 
     def _ratios(self, net: Supernet) -> list[float]:
         """Of the network's costs to their limits."""

@@ -119,7 +119,7 @@ class Shrinker:
         if not math.isfinite(metric):
             warnings.warn(f"The metric of the {file} network is {metric}.", stacklevel=4)
         if self._prompts:
-            generations, is_mute = self._prompts.compared(model)
+            generations, is_mute = self._prompts.compared(model, context.task.drop(metric) < 0)
             collapsed = facts["collapsed"] or is_mute
             facts = facts | {"generations": generations, "is_mute": is_mute, "collapsed": collapsed}
         _forget_cached_loss(model, context.sources.model)

@@ -173,6 +173,10 @@ class Task:
         """The metric on all of `val`. It sets the modes, and leaves `model` in eval mode."""
         return self.evaluator(model)
 
+    def drop(self, metric: float) -> float:
+        """By how much it is worse than the original's."""
+        return ((self.original_metric or 0.0) - metric) * (1 if self.higher_is_better else -1)
+
     def metric_on(self, model: Model, batches: Iterable[Batch]) -> float:
         """As of one set, and in the modes that `model` has."""
         return self.evaluator.on(model, batches)

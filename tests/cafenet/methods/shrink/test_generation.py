@@ -15,6 +15,10 @@ TOKENS = torch.tensor([[5, 6, 7, 5, 6, 7, 5, 6], [7, 7, 6, 5, 5, 6, 7, 7]])
 BATCHES = [{"input_ids": each, "labels": each} for each in (TOKENS, TOKENS.flip(0))]
 
 
+def size(model, batches):
+    return float(sum(each.abs().sum() for each in model.parameters()))
+
+
 def test_the_table_has_the_perplexity_and_the_result_what_both_models_write():
     model = llama()
     result = shrink(model, BATCHES, epochs=0)
@@ -49,9 +53,19 @@ def test_empty_or_repeated_answers_are_a_collapse_unless_the_originals_are(
 ):
     answers = iter([original, small])
     monkeypatch.setattr(generation, "_answers", lambda *_: next(answers))
-    result = shrink(llama(), BATCHES, epochs=0)
+    result = shrink(llama(), BATCHES, epochs=0, evaluate=size)
     assert result["is_mute"] == result["collapsed"] == is_mute
     assert ("empty, or repeats itself" in str(result)) == is_mute
+
+
+@pytest.mark.filterwarnings("ignore:The small model has collapsed")
+@pytest.mark.parametrize(("chat", "is_mute"), [([7, 5], False), ([], True)])
+def test_a_model_that_gained_on_the_data_is_judged_by_other_prompts(monkeypatch, chat, is_mute):
+    answers = iter([[[5, 6], [6, 7], [7, 6], [4, 5]], [[6] * 8, [5] * 8, chat, [4, 6]]])
+    monkeypatch.setattr(generation, "_answers", lambda *_: next(answers))
+    result = shrink(chat_model("chat"), BATCHES, epochs=10)
+    assert result.small.metric > result.original.metric
+    assert result["is_mute"] == is_mute
 
 
 def test_an_encoder_decoder_answers_whole_examples():
