@@ -30,17 +30,14 @@ class Scheme(NamedTuple):
     """Whether the ranges of the activations are calibrated, or else found in each pass."""
     operators: tuple[str, ...] = ()
     """By default, all that the quantiser knows."""
-    has_seven_bits: bool = False
-    """In its weights. x86 CPUs without VNNI sum two products in 16 bits, which eight overflow."""
 
 
 _FOR_CONVOLUTIONS = (
     Scheme(is_static=True),
-    Scheme(is_static=True, has_seven_bits=True),
     Scheme(is_static=True, operators=(*_PRODUCTS, "Relu", "Clip")),
 )
 # A transformer's activations have outliers, so calibrated ranges leave the others no digits.
-_FOR_MATRICES = (Scheme(False, ("MatMul", "Gather", "LSTM"), has_seven_bits=True),)
+_FOR_MATRICES = (Scheme(False, ("MatMul", "Gather", "LSTM")),)
 
 
 @torch.no_grad()
@@ -77,7 +74,9 @@ def quantize(source: Path, target: Path, scheme: Scheme, feeds: Sequence[Feed]) 
     options = {
         "op_types_to_quantize": list(scheme.operators),
         "per_channel": True,
-        "reduce_range": scheme.has_seven_bits,
+        # A file may run on any CPU. Without VNNI, x86 sums two products in 16 bits, which
+        # weights of eight bits overflow.
+        "reduce_range": True,
         "use_external_data_format": source.with_name(f"{source.name}.data").exists(),
     }
     # It would append to the weights of an earlier trial.

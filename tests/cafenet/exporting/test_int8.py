@@ -55,6 +55,9 @@ def test_a_cnn_is_calibrated_on_train_and_measured_on_val_beside_the_original(tm
     (first,) = (node for node in graph.node if "input" in node.input)
     (step,) = (each for each in graph.initializer if each.name == first.input[1])
     assert onnx.numpy_helper.to_array(step) == pytest.approx(2.55 / 255, rel=0.01)
+    # Two products with activations of up to 255 must fit in 16 bits, whatever CPU runs this.
+    weights = [each for each in graph.initializer if each.data_type == onnx.TensorProto.INT8]
+    assert max(abs(onnx.numpy_helper.to_array(each).astype(int)).max() for each in weights) == 64
 
     assert file.inputs == {"input": ["batch", 3, 6, 6]}
     assert open_export(file.path, None)[1].int8 == "static"
@@ -151,7 +154,7 @@ def boxes():
 
 def test_what_follows_the_last_layer_keeps_its_digits(boxes):
     path, feeds, expected = boxes
-    quantize(path, Path("a.onnx"), Scheme(is_static=True, has_seven_bits=True), feeds)
+    quantize(path, Path("a.onnx"), Scheme(is_static=True), feeds)
     (found,) = onnx_session(Path("a.onnx")).run(None, feeds[0])
     assert 0 < abs(found - expected)[:, 2:].max() < 0.02
 
@@ -160,7 +163,7 @@ def test_a_scheme_that_spoils_the_outputs_gives_way_to_the_next():
     model = nn.Sequential(nn.ConstantPad2d(1, 1e4), nn.MaxPool2d(1), nn.Tanh(), nn.Conv2d(3, 4, 1))
     images, path = torch.randn(4, 3, 32, 32), Path("exact.onnx")
     path.write_bytes(traced_onnx(model, Inputs.of(images), input_names=["input"]))
-    bold, careful = Scheme(True, ("Pad", "MaxPool", "Conv")), Scheme(True, ("Conv",), True)
+    bold, careful = Scheme(True, ("Pad", "MaxPool", "Conv")), Scheme(True, ("Conv",))
     feeds = [{"input": images.numpy()}]
     assert quantize_faithfully(path, Path("a.onnx"), [bold, careful], feeds) == careful
     assert quantize_faithfully(path, Path("a.onnx"), [careful, bold], feeds) == careful
