@@ -55,18 +55,17 @@ class Prompts:
     def compared(self, small: nn.Module, has_gained: bool) -> tuple[list[Generation], bool]:
         """And whether it fails on half of those that the original answers soundly.
 
-        If it `has_gained` on the data, only other prompts count: training alone, without any cut,
-        can make a small model's greedy text loop.
+        If it `has_gained` on the data, its answers to prompts from there may loop: training alone,
+        without any cut, does that to a small model's greedy text.
         """
         try:
             own = _answers(small, self.calls)
         except Exception as error:
             warnings.warn(f"The small model's `generate` fails: {error!r}", stacklevel=2)
             return [], False
-        first = self.from_data if has_gained else 0
         failures = [
-            not _is_sound(after, own, self.answers)
-            for before, after in zip(self.answers[first:], own[first:], strict=True)
+            not _is_sound(after, own, self.answers, may_loop=has_gained and number < self.from_data)
+            for number, (before, after) in enumerate(zip(self.answers, own, strict=True))
             if _is_sound(before, self.answers, self.answers)
         ]
         generations = [
@@ -93,14 +92,17 @@ def _real_tokens(call: Mapping[str, torch.Tensor]) -> torch.Tensor:
     return tokens if mask is None else tokens[mask[0]]
 
 
-def _is_sound(answer: Tokens, own: Sequence[Tokens], originals: Sequence[Tokens]) -> bool:
+def _is_sound(
+    answer: Tokens, own: Sequence[Tokens], originals: Sequence[Tokens], may_loop: bool = False
+) -> bool:
     """It is not empty, not one phrase over and over, and not the one answer to everything."""
     is_the_only = (
         len(answer) > _LABEL_TOKENS
         and all(each == answer for each in own)
         and len(set(map(tuple, originals))) > 1
     )
-    return len(set(answer)) > _LEAST_VARIETY * len(answer) and not is_the_only
+    is_varied = len(set(answer)) > _LEAST_VARIETY * len(answer)
+    return bool(answer) and (is_varied or may_loop) and not is_the_only
 
 
 @torch.no_grad()

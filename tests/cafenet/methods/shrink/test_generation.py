@@ -59,9 +59,18 @@ def test_empty_or_repeated_answers_are_a_collapse_unless_the_originals_are(
 
 
 @pytest.mark.filterwarnings("ignore:The small model has collapsed")
-@pytest.mark.parametrize(("chat", "is_mute"), [([7, 5], False), ([], True)])
-def test_a_model_that_gained_on_the_data_is_judged_by_other_prompts(monkeypatch, chat, is_mute):
-    answers = iter([[[5, 6], [6, 7], [7, 6], [4, 5]], [[6] * 8, [5] * 8, chat, [4, 6]]])
+@pytest.mark.parametrize(
+    ("to_the_data", "to_the_chat", "is_mute"),
+    [
+        ([[6] * 8, [5] * 8], [[7, 5], [4, 6]], False),
+        ([[], []], [[7, 5], [4, 6]], True),
+        ([[7, 5], [4, 6]], [[6] * 8, [5] * 8], True),
+    ],
+)
+def test_a_model_that_gained_on_the_data_may_loop_on_its_prompts(
+    monkeypatch, to_the_data, to_the_chat, is_mute
+):
+    answers = iter([[[5, 6], [6, 7], [7, 6], [4, 5]], to_the_data + to_the_chat])
     monkeypatch.setattr(generation, "_answers", lambda *_: next(answers))
     result = shrink(chat_model("chat"), BATCHES, epochs=10)
     assert result.small.metric > result.original.metric
