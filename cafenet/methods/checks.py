@@ -47,7 +47,7 @@ def check_aim(request: Request, baseline: bool) -> None:
 def check_max_drop(task: Task, max_drop: float | None) -> None:
     has_other_units = task.has_own_metric or task.evaluator.is_agreement
     damaged = task.damaged_metric() if max_drop and has_other_units else None
-    if max_drop and damaged is not None and max_drop >= abs((task.original_metric or 0) - damaged):
+    if max_drop and damaged is not None and max_drop >= abs(task.drop(damaged)):
         raise InputError(
             f"max_drop={max_drop:g} limits nothing: the metric is {task.original_metric:.4g}, and "
             f"{damaged:.4g} without all that the model has learnt. Give it in the metric's units."

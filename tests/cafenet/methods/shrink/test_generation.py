@@ -16,6 +16,7 @@ BATCHES = [{"input_ids": each, "labels": each} for each in (TOKENS, TOKENS.flip(
 
 
 def size(model, batches):
+    """A metric that a cut lowers, so that no loop is excused by a gain."""
     return float(sum(each.abs().sum() for each in model.parameters()))
 
 
